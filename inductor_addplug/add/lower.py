@@ -1,0 +1,96 @@
+"""From the nodes of a kernel that stock has fused to a frame for it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .. import report
+from ..inductor.launch import Decision, Launch, Space
+from ..inductor.scheduling import origins
+from ..inductor.sizes import Digits, Expr, ceil_div, product, unfold
+from ..nodes import value
+from ..report import Refusal
+from ..settings import Settings
+from .plan import AddPlan, plan_add
+from .problem import finest_extents, problem_of
+
+aten = torch.ops.aten
+
+
+def is_add(node: Node) -> bool:
+    is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
+    return is_tensor and node.target in (aten.add.Tensor, aten.add.Scalar)
+
+
+def frame(nodes: Sequence[Any], host: str | None, settings: Settings) -> Launch | None:
+    """`host` is the template of ours that these nodes are already fused into, if any."""
+    neighbours = origins(nodes)
+    adds = [node for node in neighbours if is_add(node)]
+    if not adds:
+        return None
+    plan = Refusal("it is fused into a scatter or scan") if host else _plan(nodes, adds, settings)
+    if isinstance(plan, Refusal):
+        for add in adds:
+            report.record(add, host, plan.reason, neighbours if host else ())
+        return None
+    build = _flat_launch if plan.template == "flat_tiles" else _tiled_launch
+    return Launch(
+        plan.template,
+        configs=lambda _: plan.tiles,
+        decisions=[Decision(add, plan.reason) for add in adds],
+        **build(plan, finest_extents(nodes)),
+    )
+
+
+def _plan(nodes: Sequence[Any], adds: Sequence[Node], settings: Settings) -> AddPlan | Refusal:
+    if any(node.is_reduction() for node in nodes):
+        return Refusal("it is fused into a reduction")
+    if any(getattr(dep, "mode", None) for node in nodes for dep in node.read_writes.writes) or any(
+        dep.is_indirect() for node in nodes for dep in node.read_writes.writes
+    ):
+        return Refusal("it is fused into a scatter that stock runs")
+    if any(value(add).is_complex() for add in adds):
+        return Refusal("it is complex")
+    problem = problem_of(nodes)
+    if 0 in problem.extents or not problem.accesses:
+        return Refusal("it is empty")
+    return plan_add(problem, settings)
+
+
+def _flat_launch(plan: AddPlan, extents: Sequence[Expr]) -> dict[str, Any]:
+    numel, rows, width = product(extents), product(extents[:-1]), extents[-1]
+
+    def resolve(row: Expr, position: Expr) -> Sequence[Expr]:
+        # In the address of a dense operand the row then cancels, leaving the bare position.
+        return (0, position) if rows == 1 else (row, position - row * width)
+
+    return {
+        "programs": lambda config: ceil_div(numel, config["TILE"]),
+        "sizes": {"numel": numel, "width": width},
+        "options": {"long_rows": plan.long_rows},
+        "space": Space([rows, width], lambda row, at: [(row, rows), (at, width)], resolve),
+    }
+
+
+def _tiled_launch(plan: AddPlan, extents: Sequence[Expr]) -> dict[str, Any]:
+    *leading, columns = extents
+    axis = plan.turned_axis
+    rows = product(leading) if axis is None else leading[axis]
+    others = [] if axis is None else leading[:axis] + leading[axis + 1 :]
+    planes = product(others)
+
+    def digits(plane: Expr, row: Expr, column: Expr) -> Digits:
+        slow = list(zip(unfold(plane, others), others, strict=True))
+        slow.insert(axis or 0, (row, rows))
+        return [*slow, (column, columns)]
+
+    return {
+        "programs": lambda config: (
+            planes * ceil_div(rows, config["ROWS"]) * ceil_div(columns, config["COLUMNS"])
+        ),
+        "sizes": {"planes": planes, "rows": rows, "columns": columns},
+        "space": Space([planes, rows, columns], digits),
+        "aligned": [columns] if axis is None else [rows, columns],
+    }

@@ -1,0 +1,77 @@
+"""Which frame a pointwise kernel gets. Pure: no tensor and no compiler is touched."""
+
+import math
+from dataclasses import dataclass
+
+from ..report import Refusal
+from ..settings import Settings
+from ..target import VECTOR_BYTES, WARP
+from ..tiles import Config, candidates, ceil_pow2
+from .problem import Access, AddProblem
+
+_SMALL_ELEMENTS = 2**20  # below this a launch takes longer than the memory traffic
+_LONG_ROW = 2**13
+
+
+@dataclass(frozen=True)
+class AddPlan:
+    template: str
+    reason: str
+    tiles: list[Config]
+    long_rows: bool = False  # most flat tiles lie inside one row
+    turned_axis: int | None = None  # the axis along which some operand runs, if not the last
+
+
+def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
+    elements, width = math.prod(problem.extents), problem.extents[-1]
+    if elements < _SMALL_ELEMENTS and not settings.force:
+        return Refusal("it is too small to gain")
+    tune = elements >= _SMALL_ELEMENTS
+    moving = [access for access in problem.accesses if any(access.strides)] or problem.accesses
+    full = [access for access in moving if all(access.strides) or access.gathered] or moving
+    # Each thread moves sixteen bytes of the narrowest full-size operand, within reason.
+    sizes = [access.itemsize for access in full]
+    vector = min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes))
+    one_round = 4 * WARP * vector
+
+    def tiles(*shapes: tuple[int, int, int], rows: int) -> list[Config]:
+        configs = []
+        for cells, columns, warps in shapes:
+            columns = min(columns, ceil_pow2(width))
+            height = min(cells // columns, ceil_pow2(rows))
+            configs.append({"ROWS": height, "COLUMNS": columns, "num_warps": warps})
+        return candidates(configs, tune)
+
+    if (axis := _turned_axis(problem)) is not None:
+        shapes = (4096, 64, 8), (4096, 64, 4), (1024, 32, 4)
+        configs = tiles(*shapes, rows=problem.extents[axis])
+        return AddPlan("row_tiles", "its operands differ in layout", configs, turned_axis=axis)
+
+    if len(problem.extents) > 1 and width >= 16:
+        has_gaps = width >= 64 and any(_has_gaps(access, width) for access in problem.accesses)
+        if has_gaps or (not problem.fixed_rows and width % 4 == 0):
+            even = max(width & -width, 8 * vector)  # leaves few columns of a tile unused
+            configs = tiles(
+                (2 * one_round, min(even, one_round), 4),
+                (one_round, one_round, 4),
+                (2 * one_round, 2 * one_round, 4),
+                rows=elements // width,
+            )
+            reason = "its rows lie apart" if has_gaps else "it broadcasts over rows of varying size"
+            return AddPlan("row_tiles", reason, configs)
+
+    flat = [{"TILE": size, "num_warps": 4} for size in (one_round, 2 * one_round, one_round // 2)]
+    long_rows = len(problem.extents) > 1 and width >= _LONG_ROW and width % vector != 0
+    return AddPlan("flat_tiles", "its operands share a layout", candidates(flat, tune), long_rows)
+
+
+def _turned_axis(problem: AddProblem) -> int | None:
+    for access in problem.accesses:
+        if access.strides[-1] > 1 and 1 in access.strides:
+            return access.strides.index(1)
+    return None
+
+
+def _has_gaps(access: Access, width: int) -> bool:
+    """Whether the operand's rows are runs of memory that do not follow one another."""
+    return access.strides[-1] == 1 and (access.gathered or access.strides[-2] > width)

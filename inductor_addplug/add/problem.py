@@ -1,0 +1,57 @@
+"""A fused pointwise kernel, seen as its axes and the way that each operand runs along them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+from torch._inductor.virtualized import V
+from torch.utils._sympy.symbol import SymT, free_symbol_is_type
+
+from ..inductor.launch import Space
+from ..inductor.rendering import body_in_space, memory_accesses
+from ..inductor.sizes import estimate
+
+
+@dataclass(frozen=True)
+class Access:
+    strides: tuple[int, ...]
+    itemsize: int
+    gathered: bool = False
+
+
+@dataclass(frozen=True)
+class AddProblem:
+    """All that a plan needs. Sizes are those of this compilation, and may change later."""
+
+    extents: tuple[int, ...]  # the slowest axis first
+    accesses: tuple[Access, ...]
+    fixed_rows: bool = True  # only the first extent can change
+
+
+def finest_extents(nodes: Sequence[Any]) -> list[sympy.Expr]:
+    """Fused nodes visit the same positions, but each has merged the axes that it could."""
+    return list(max((node.get_ranges()[0] for node in nodes), key=len)) or [sympy.S.One]
+
+
+def problem_of(nodes: Sequence[Any]) -> AddProblem:
+    extents = finest_extents(nodes)
+    space = Space(extents, lambda *point: list(zip(point, extents, strict=True)))
+    made_here = {name for node in nodes for name in node.get_buffer_names()}
+    accesses = []
+    for node in nodes:
+        body = body_in_space(node, space)
+        for name, index, is_load in memory_accesses(body):
+            if not (is_load and name in made_here):
+                strides = _strides(index, body.iter_vars, body.indirect_vars)
+                gathered = free_symbol_is_type(index, SymT.INDIRECT)
+                accesses.append(Access(strides, V.graph.get_dtype(name).itemsize, gathered))
+    fixed_rows = all(V.graph.sizevars.simplify(extent).is_number for extent in extents[1:])
+    return AddProblem(tuple(map(estimate, extents)), tuple(accesses), fixed_rows)
+
+
+def _strides(index: sympy.Expr, axes: Sequence[Any], gathered: Sequence[Any]) -> tuple[int, ...]:
+    origin = dict.fromkeys([*axes, *gathered], sympy.S.Zero)
+    start = estimate(sympy.sympify(index.xreplace(origin)))
+    steps = (index.xreplace(origin | {axis: sympy.S.One}) for axis in axes)
+    return tuple(abs(estimate(sympy.sympify(step)) - start) for step in steps)

@@ -1,0 +1,102 @@
+"""The `torch.compile` backend: stock Inductor, with our passes patched into one compilation."""
+
+import functools
+import hashlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import report
+from .settings import Settings, read_settings, split_options
+from .target import interpreting
+from .versions import complaint
+
+# The rest of the package builds on Inductor's private names, so it is imported only here and
+# only once the version of torch is known to have them.
+
+
+class _Backend:
+    __name__ = "addplug"
+
+    def __call__(
+        self,
+        graph: torch.fx.GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        name: str | None = None,
+    ) -> Callable[..., Any]:
+        return compile_graph(graph, inputs, *_parse_arguments(mode, options))
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset()`."""
+        if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+            trees.reset_cudagraph_trees()
+
+
+addplug = _Backend()
+
+
+def inductor_configs(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The Inductor settings that turn the plugin on, for AOTInductor's `inductor_configs=`."""
+    ours, patches = _parse_arguments(None, options)
+    return _with_plugin(read_settings(ours), patches)
+
+
+def compile_graph(
+    graph: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    our_options: Mapping[str, Any],
+    patches: Mapping[str, Any],
+) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    from .passes.captured import correct
+
+    settings = read_settings(our_options)
+    correct(graph, settings)
+    return compile_fx(graph, inputs, config_patches=_with_plugin(settings, patches))
+
+
+def _parse_arguments(
+    mode: str | None, options: Mapping[str, Any] | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Our options, and Inductor's patches as stock would expand and check them."""
+    if problem := complaint():
+        raise RuntimeError(problem)
+    ours, stock = split_options(options)
+    return ours, torch._TorchCompileInductorWrapper(mode, stock, None).config
+
+
+def _with_plugin(settings: Settings, patches: Mapping[str, Any]) -> dict[str, Any]:
+    from . import lowerings
+    from .inductor.hooks import chain_passes
+
+    patches = dict(patches)
+    if interpreting():
+        from . import interpreter
+
+        interpreter.install()
+        patches["cpu_backend"] = "triton"
+    # Decisions are made while compiling, so whoever watches them must not be served a cached graph.
+    key = None if report.is_watched() else f"{_source_hash()} {settings} {interpreting()}"
+    return patches | chain_passes(
+        patches,
+        key,
+        before_patterns=functools.partial(lowerings.claim_early, settings=settings),
+        after_patterns=functools.partial(lowerings.claim, settings=settings),
+        frame=functools.partial(lowerings.frame, settings=settings),
+    )
+
+
+@functools.cache
+def _source_hash() -> str:
+    package = Path(__file__).parent
+    digest = hashlib.sha256()
+    for path in sorted([*package.rglob("*.py"), *package.rglob("*.jinja")]):
+        digest.update(path.relative_to(package).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The bridge to Inductor: the only subclasses of its private classes."""

@@ -1,0 +1,133 @@
+"""A launch as a node of Inductor's IR, with the dependencies that keep scheduling safe."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import dependencies, ir
+from torch._inductor.virtualized import V, ops
+from torch.utils._ordered_set import OrderedSet
+
+from .launch import Launch, Producer
+from .sizes import Expr, product
+
+
+class _FurtherOutput(ir.InputsKernel):
+    """Not an operation of its own; the base class only makes Inductor see it as stored."""
+
+    def __init__(self, layout: ir.Layout, writer: "LaunchBuffer") -> None:
+        super().__init__(name=None, layout=layout, inputs=[])
+        self.writer = writer
+        self.name = V.graph.register_buffer(self)
+
+    def get_defining_op(self) -> "LaunchBuffer":
+        return self.writer
+
+    def get_operation_name(self) -> str:
+        return self.writer.get_operation_name()
+
+    def should_allocate(self) -> bool:
+        return True
+
+
+class LaunchBuffer(ir.TemplateBuffer):
+    """The operation, which Inductor requires to be its own first output too."""
+
+    def __init__(self, launch: Launch, device: torch.device) -> None:
+        self.launch = launch
+        layouts = [*launch.results, *launch.arrays.values()]
+        super().__init__(layouts[0] if layouts else ir.NoneLayout(device=device), [], None)
+        self.stored = [_FurtherOutput(layout, self) if i else self for i, layout in enumerate(layouts)]
+        self.results = self.stored[: len(launch.results)]
+        self.arrays = dict(zip(launch.arrays, self.stored[len(launch.results) :], strict=True))
+        self.updates = [
+            ir.MutationOutput(ir.NoneLayout(device=device), pointer.tensor, self)
+            for pointer in launch.updates.values()
+        ]
+
+    def get_outputs(self) -> list[ir.Buffer]:
+        return [*(self.stored or [self]), *self.updates]
+
+    def should_allocate(self) -> bool:
+        return bool(self.stored)
+
+    def get_size(self) -> Sequence[Expr]:
+        return super().get_size() if self.stored else []
+
+    def get_read_names(self) -> OrderedSet[str]:
+        names = OrderedSet(name for p in self.launch.all_producers for name in p.reads)
+        return names | OrderedSet(p.tensor.get_name() for p in self.launch.updates.values())
+
+    def extract_read_writes(self, normalize: bool = False) -> dependencies.ReadWrites:
+        def store_results(index: Sequence[Expr]) -> None:
+            for result in self.results:
+                ops.store(result.get_name(), index[0], "value")
+
+        numel = V.graph.sizevars.simplify(product(self.get_size()))
+        deps = dependencies.extract_read_writes(store_results, [numel], normalize=normalize)
+        # The template picks its own order for all else, so none of it may be matched by index.
+        arrays = OrderedSet(dependencies.StarDep(a.get_name()) for a in self.arrays.values())
+        reads = OrderedSet(dependencies.StarDep(name) for name in self.get_read_names())
+        return dataclasses.replace(deps, reads=reads, writes=deps.writes | arrays)
+
+    def get_free_symbol_uses(self, unbacked_only: bool = False) -> OrderedSet[sympy.Symbol]:
+        expressions = [*self.launch.sizes.values()]
+        for buffer in self.stored:
+            expressions += buffer.get_size()
+        used: OrderedSet[sympy.Symbol] = OrderedSet()
+        for expression in expressions:
+            used |= ir.get_free_symbols(expression, unbacked_only)
+        for producer in self.launch.all_producers:
+            used |= body_symbols(producer.body, unbacked_only)
+        return used
+
+
+def body_symbols(body: Any, unbacked_only: bool = False) -> OrderedSet[sympy.Symbol]:
+    """The size symbols that a traced body mentions."""
+    expressions = [
+        *body.indexing_exprs.values(),
+        *body.var_ranges.values(),
+        *body.indirect_var_ranges.values(),
+    ]
+    symbols = OrderedSet(s for e in expressions for s in ir.get_free_symbols(e, unbacked_only))
+    return symbols - OrderedSet([*body.var_ranges, *body.indirect_vars])
+
+
+def emit(launch: Launch, device: torch.device) -> list[ir.TensorBox]:
+    """Add the launch to the graph. Returns its results, then its arrays."""
+    return [ir.TensorBox.create(buffer) for buffer in LaunchBuffer(launch, device).stored]
+
+
+def pointwise(
+    load: Callable[..., Any], extents: Sequence[Expr], dtype: torch.dtype, device: torch.device
+) -> ir.TensorBox:
+    """A lazy tensor, for stock to fuse or store."""
+    ranges = [sympy.sympify(extent) for extent in extents]
+    return ir.Pointwise.create(
+        device=device, dtype=dtype, inner_fn=lambda index: load(*index), ranges=ranges
+    )
+
+
+def stored(tensor: ir.TensorBox, layout: ir.FixedLayout | None = None) -> ir.TensorBox:
+    """Store a fresh lazy tensor, contiguously unless a layout is given."""
+    tensor.realize()
+    buffer = tensor.data.data
+    buffer.layout = layout or buffer.layout.as_fixed()
+    return tensor
+
+
+def filled(value: Any, count: Expr, dtype: torch.dtype, device: torch.device) -> ir.TensorBox:
+    """A workspace that is filled anew at every call."""
+    return stored(pointwise(lambda _: ops.constant(value, dtype), [count], dtype, device))
+
+
+def reader(tensor: ir.IRNode) -> Callable[..., Any]:
+    """The tensor's loader, taking one argument for each coordinate."""
+    load = tensor.make_loader()
+    return lambda *index: load([sympy.sympify(at) for at in index])
+
+
+def as_producer(tensor: ir.IRNode) -> Producer:
+    return Producer(reader(tensor), tensor.get_size(), tensor.get_dtype())

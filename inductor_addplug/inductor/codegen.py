@@ -1,0 +1,201 @@
+"""One launch and the nodes fused with it, as a kernel definition and a call in the wrapper."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.codegen.common import ArgName, ConstexprArg
+from torch._inductor.codegen.triton_utils import config_of, equal_1_arg_indices, signature_to_meta
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.utils import IndentedBuffer, get_kernel_metadata, triton_type
+from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import Mod
+
+from ..tiles import Config
+from .buffers import LaunchBuffer, body_symbols
+from .kernel import InliningKernel
+from .launch import Launch
+from .rendering import Renderer, memory_accesses
+from .sizes import Expr, estimate, fits_int32, holds, product
+
+
+class KernelWriter:
+    """`nodes` are the scheduler's: the launch's own, if it has a buffer, and then its consumers."""
+
+    def __init__(self, launch: Launch, nodes: Sequence[Any], buffer: LaunchBuffer | None) -> None:
+        self.launch, self.nodes, self.buffer = launch, nodes, buffer
+        self.consumers = nodes[1:] if buffer else nodes
+        self.device = nodes[0].get_device()
+        self.bodies = [producer.body for producer in launch.all_producers]
+        self.bodies += [node._body for node in self.consumers]
+        self.configs = launch.configs(self._bytes_loaded())
+        self.grids = [sympy.Max(1, launch.programs(config)) for config in self.configs]
+        self.kernel = InliningKernel(self.consumers, self._index_type())
+
+    def write(self) -> None:
+        kernel = self.kernel
+        self._drop_local_buffers()
+        with kernel:
+            if self.buffer is None:  # a template may read its inputs in any order, a frame not
+                for node in self.nodes:
+                    node.decide_inplace_update()
+            helpers = [kernel.helper(*named) for named in self.launch.functions.items()]
+            body = self._body()
+            for node in self.nodes:
+                node.mark_run()
+            self._define_and_call(helpers, body)
+
+    def _bytes_loaded(self) -> int:
+        names = [name for b in self.bodies for name, _, is_load in memory_accesses(b) if is_load]
+        made_here = {name for node in self.nodes for name in node.get_buffer_names()}
+        return sum(V.graph.get_dtype(name).itemsize for name in names if name not in made_here)
+
+    def _index_type(self) -> torch.dtype:
+        reach: list[Expr] = [*self.launch.sizes.values()]
+        for node in self.nodes:
+            for dep in node.read_writes.reads_and_writes():
+                name = node.scheduler.mutation_real_name.get(dep.name, dep.name)
+                buffer = V.graph.try_get_buffer(name)
+                if buffer is not None and buffer.has_tensor_output():
+                    reach.append(buffer.get_layout().storage_size())
+        for body in self.bodies:
+            reach.append(product(body.var_ranges.values()))
+            reach += [abs(symbol) for symbol in body_symbols(body) if symbol.is_integer]
+        return torch.int32 if fits_int32(reach) else torch.int64
+
+    def _drop_local_buffers(self) -> None:
+        """What only this kernel reads is neither allocated nor stored."""
+        operations = {name for node in self.nodes for name in node.get_operation_names()}
+        names = [name for node in self.consumers for name in node.get_buffer_names()]
+        names += [result.get_name() for result in self.buffer.results] if self.buffer else []
+        for name in names:
+            if V.graph.scheduler.can_buffer_be_removed_through_fusion(name, operations):
+                V.graph.removed_buffers.add(name)
+
+    def _body(self) -> IndentedBuffer:
+        kernel, launch = self.kernel, self.launch
+        arrays = self.buffer.arrays if self.buffer else {}
+        for pointer in launch.updates.values():  # before any read, so that it is one argument
+            kernel.args.output(pointer.tensor.get_name())
+        code = IndentedBuffer()
+        code.writeline(f"INDEX: tl.constexpr = {triton_type(kernel.index_type)}")
+        for symbol, factor in _guard_alignment(launch.aligned).items():
+            name = kernel.index_to_str(symbol)
+            code.writeline(f"{name} = {name} // {factor} * {factor}  # guarded; lets loads widen")
+        for name, size in launch.sizes.items():
+            size = V.graph.sizevars.simplify(size)
+            kind = ": tl.constexpr" if size.is_number else ""
+            code.writeline(f"{name}{kind} = {kernel.index_to_str(size)}")
+        for name, array in arrays.items():
+            code.writeline(f"{name} = {kernel.args.output(array.get_name())}")
+        results = self.buffer.results if self.buffer else []
+        text = Renderer(kernel, launch, results, self.consumers).render()
+        for alias, name in kernel.args.aliases():
+            code.writeline(f"{alias} = {name}")
+        code.splice(text)
+        return code
+
+    def _define_and_call(self, helpers: list[str], body: IndentedBuffer) -> None:
+        wrapper = V.graph.wrapper_code
+        parameters, arguments, signature, types = self.kernel.args.python_argdefs()
+        constants = [name for name in self.configs[0] if name != "num_warps"]
+        parameters += [ArgName(name, is_constexpr=True) for name in constants]
+        signature += [ConstexprArg(name) for name in constants]
+        triton_meta = {
+            **self.kernel.triton_meta_common(),
+            "signature": signature_to_meta(
+                signature, size_dtype=self.kernel.index_dtype, argdefs=parameters, is_template=True
+            ),
+            "device": DeviceProperties.create(self.device),
+            "constants": {signature[i].name: 1 for i in equal_1_arg_indices(signature)},
+            "configs": [config_of(signature)],
+            "launch_pdl": False,  # our kernels never wait on the one before
+        }
+        inductor_meta = self._inductor_meta()
+
+        def source(name: str) -> str:
+            code = IndentedBuffer()
+            code.splice(self.kernel.gen_common_triton_imports())
+            if self.device.type == "cuda":
+                code.writeline("triton_helpers.set_driver_to_gpu()")
+            for helper in helpers:
+                code.splice(f"\n{helper}")
+            code.splice(f"""
+                @triton_heuristics.cached_autotune(
+                    None,
+                    list(map(triton_heuristics.config_from_dict, {_complete(self.configs)!r})),
+                    heuristic_type=triton_heuristics.HeuristicType.TEMPLATE,
+                    custom_kernel=True,
+                    filename=__file__,
+                    triton_meta={triton_meta!r},
+                    inductor_meta={inductor_meta | {"kernel_name": name}!r},
+                )
+                @triton.jit
+                def {name}({", ".join(parameter.full_name() for parameter in parameters)}):
+            """)
+            with code.indent():
+                code.splice(body)
+            return code.getvalue()
+
+        anonymous = source("kernel")
+        if anonymous not in wrapper.src_to_kernel:
+            name = f"triton_addplug_{self.launch.template}_{wrapper.next_kernel_suffix()}"
+            wrapper.src_to_kernel[anonymous] = name
+            text = source(name).replace("\\", "\\\\").replace("'''", "\\'\\'\\'")
+            wrapper.define_kernel(
+                name,
+                f"async_compile.triton({name!r}, '''\n{text}''', device_str={self.device.type!r})",
+                "\n".join(get_kernel_metadata(self.nodes, wrapper)),
+            )
+        grids = [grid for grid in self.grids if not grid.is_number]
+        wrapper.write_triton_header_once()
+        wrapper.generate_kernel_call(
+            wrapper.src_to_kernel[anonymous],
+            [*arguments, *grids],
+            triton=True,
+            arg_types=[*types, *map(type, grids)],
+            triton_meta=triton_meta,
+            inductor_meta=inductor_meta,
+        )
+
+    def _inductor_meta(self) -> dict[str, Any]:
+        grids = [str(grid) if grid.is_number else f"_grid_{i}" for i, grid in enumerate(self.grids)]
+        return {
+            **self.kernel.inductor_meta_common(),
+            "assert_indirect_indexing": True,  # a bad index is an error, whatever else is set
+            "grid_type": "PrecomputedGrid",
+            "precomputed_grids": [
+                {"config": config, **dict.fromkeys(("python", "python_slow", "cpp"), [grid, "1", "1"])}
+                for config, grid in zip(self.configs, grids, strict=True)
+            ],
+            "extra_launcher_args": [grid for grid in grids if grid.startswith("_")],
+            # Tuning runs the kernel many times, on copies of these.
+            "mutated_arg_names": self._mutated_arguments(),
+            "optimize_mem": V.graph.is_inference or V.graph.is_backward,
+        }
+
+    def _mutated_arguments(self) -> list[str]:
+        args, real_names = self.kernel.args, V.graph.scheduler.mutation_real_name
+        names = [pointer.tensor.get_name() for pointer in self.launch.updates.values()]
+        names += self.kernel.mutations
+        written = {real_names.get(name, name) for name in names} - set(V.graph.removed_buffers)
+        written &= {*args.output_buffers, *args.inplace_buffers}
+        return sorted({args.output(name) for name in written})
+
+
+def _complete(configs: list[Config]) -> list[Config]:
+    """Loops ask for their own pipelining."""
+    return [config | {"num_stages": 1} for config in configs]
+
+
+def _guard_alignment(sizes: Sequence[Expr]) -> dict[sympy.Symbol, int]:
+    """Symbols that are multiples of a vector now, guarded to stay so."""
+    factors = {}
+    symbols = {s for size in sizes for s in V.graph.sizevars.simplify(size).free_symbols}
+    for symbol in sorted(symbols, key=str):
+        for factor in (8, 4):
+            if estimate(symbol) % factor == 0 and holds(sympy.Eq(Mod(symbol, factor), 0)):
+                factors[symbol] = factor
+                break
+    return factors

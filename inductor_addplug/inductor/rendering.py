@@ -1,0 +1,135 @@
+"""A template's body as Triton source, with its producers and consumers inlined.
+
+Besides the launch's sizes, functions, arrays and options, a template may use:
+
+    {{ name(i="i_ok", j=None) }}          a producer's value at tensors `i` and `j`, each with its
+                                          mask; or, for an update, the address there
+    {{ consume(["y"], i="i_ok") }}        hands one value for each result to the consumers
+    INDEX                                 the integer type of coordinates
+"""
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jinja2
+import torch
+from torch._inductor import dependencies
+from torch._inductor.loop_body import LoopBody, MemoryUsageType
+from torch._inductor.utils import IndentedBuffer, triton_type, upcast_compute_type
+from torch._inductor.virtualized import OpsWrapper, V, ops
+
+from .kernel import InliningKernel, conjunction
+from .launch import Launch, Pointer, Producer, Space
+from .sizes import product, regroup
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("inductor_addplug"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["triton_type"] = triton_type
+
+# A call in the middle of a line leaves this mark; its statements then go above that line.
+_MARK = re.compile("\0(\\d+)\0")
+
+
+def body_in_space(node: Any, space: Space) -> LoopBody:
+    """A pointwise scheduler node's body, as a function of the space's coordinates."""
+    (index,), ranges = dependencies.index_vars_no_squeeze(space.extents, prefix="t")
+    own_index = regroup(space.digits(*index), node.get_ranges()[0])
+    return LoopBody(node._body, [own_index, []], ranges, index, [])
+
+
+def memory_accesses(body: LoopBody) -> Iterator[tuple[str, Any, bool]]:
+    """The buffer, the index and whether it is a load, for each load and store."""
+    for kind in (MemoryUsageType.LOAD, MemoryUsageType.STORE):
+        for entry in body.memory_usage[kind]:
+            index = body.indexing_exprs[entry.index_name]
+            yield entry.buffer_name, index, kind is MemoryUsageType.LOAD
+
+
+class Renderer:
+    def __init__(
+        self,
+        kernel: InliningKernel,
+        launch: Launch,
+        results: Sequence[Any],
+        consumers: Sequence[Any],
+    ) -> None:
+        self.kernel, self.launch, self.results = kernel, launch, results
+        space = launch.space
+        self.consumers = [(node, body_in_space(node, space)) for node in consumers if space]
+        self.snippets: list[str] = []
+        self.stores = IndentedBuffer()
+
+    def render(self) -> str:
+        calls: dict[str, Any] = {"consume": self.consume}
+        for name, producer in self.launch.producers.items():
+            if isinstance(producer, Producer):
+                calls[name] = functools.partial(self.produce, producer)
+            else:
+                calls[name] = [functools.partial(self.produce, member) for member in producer]
+        for name, pointer in self.launch.updates.items():
+            calls[name] = functools.partial(self.locate, pointer)
+        template = _TEMPLATES.get_template(f"{self.launch.template}.py.jinja")
+        code = []
+        for line in template.render(**calls, **self.launch.options).splitlines():
+            margin = line[: len(line) - len(line.lstrip(" "))]
+            for number in _MARK.findall(line):
+                code += [margin + text for text in self.snippets[int(number)].splitlines()]
+            code.append(_MARK.sub("", line).rstrip())
+        return "\n".join(filter(None, code))
+
+    def produce(self, producer: Producer, /, **coordinates: str | None) -> str:
+        with self.kernel.snippet() as lines:
+            value = OpsWrapper._unwrap(producer.body(self._enter(coordinates)))
+        return f"{self._mark(lines)}{value}.to({triton_type(upcast_compute_type(producer.dtype))})"
+
+    def locate(self, pointer: Pointer, /, **coordinates: str | None) -> str:
+        base = self.kernel.args.output(pointer.tensor.get_name())
+        if pointer.offset is None:
+            return base
+        with self.kernel.snippet() as lines:
+            address = self.kernel.address(base, pointer.offset(*self._enter(coordinates)))
+        return f"{self._mark(lines)}({address})"
+
+    def consume(
+        self, values: Sequence[str] = (), /, *, more: bool = False, **coordinates: str | None
+    ) -> str:
+        """With `more`, the stores wait for the next call, so that no load is stuck behind one."""
+        kernel, space = self.kernel, self.launch.space
+        assert space is not None
+        masks = [mask for mask in coordinates.values() if mask]
+        with kernel.snippet(self.stores) as lines:
+            tile = self._enter(coordinates)
+            # A copy, since the template may reuse its names before the stores come.
+            mask = conjunction(masks)
+            kernel.store_tile = tile, mask and kernel.variable(mask, torch.bool)
+            index = list(space.resolve(*tile))
+            for result, value in zip(self.results, values, strict=True):
+                dtype = upcast_compute_type(result.get_dtype())
+                (position,) = regroup(space.digits(*index), [product(result.get_size())])
+                variable = kernel.variable(f"{value}.to({triton_type(dtype)})", dtype, masks)
+                ops.store(result.get_name(), self._simplify(position, index), variable)
+            for node, body in self.consumers:
+                with kernel.set_current_node(node):
+                    body(index, [])
+        if not more:
+            lines.splice(self.stores)
+            self.stores.clear()
+        return self._mark(lines)
+
+    def _simplify(self, position: Any, index: Sequence[Any]) -> Any:
+        assert self.launch.space is not None
+        ranges = dict(zip(index, self.launch.space.extents, strict=True))
+        return V.graph.sizevars.simplify_with_ranges(position, ranges)
+
+    def _enter(self, coordinates: dict[str, str | None]) -> list[Any]:
+        return [self.kernel.coordinate(name, mask) for name, mask in coordinates.items()]
+
+    def _mark(self, lines: IndentedBuffer) -> str:
+        self.snippets.append(lines.getvalue())
+        return f"\0{len(self.snippets) - 1}\0"

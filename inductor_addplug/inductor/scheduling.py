@@ -1,0 +1,99 @@
+"""Stock's Triton scheduling for one graph, with our launches and frames written by us."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.dependencies import MemoryDep
+from torch._inductor.virtualized import V
+from torch.fx import Node
+
+from .. import report
+from .buffers import LaunchBuffer
+from .codegen import KernelWriter
+from .launch import Launch
+from .sizes import fold, product
+
+# Given the nodes of a kernel and the template that already hosts them, if any: a frame, or None.
+Framer = Callable[[Sequence[Any], str | None], Launch | None]
+
+
+def origins(nodes: Sequence[Any]) -> list[Node]:
+    return list(dict.fromkeys(origin for node in nodes for origin in node.node.origins))
+
+
+class Scheduling(TritonScheduling):
+    def __init__(self, scheduler: Any, frame: Framer) -> None:
+        super().__init__(scheduler)
+        self.frame = frame
+
+    def can_fuse(self, first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
+        buffer = first.get_template_node()
+        if isinstance(buffer, LaunchBuffer) and (
+            not buffer.results or second.has_aliasing_or_mutation()
+        ):
+            return False
+        return super().can_fuse(first, second, *args, **kwargs)
+
+    can_fuse_vertical = can_fuse_horizontal = can_fuse
+
+    def codegen_template(self, template: Any, epilogue: Any, prologue: Any, **kwargs: Any) -> Any:
+        buffer = template.node
+        if not isinstance(buffer, LaunchBuffer):
+            return super().codegen_template(template, epilogue, prologue, **kwargs)
+        nodes = [template, *epilogue]
+        self._write(buffer.launch, nodes, buffer)
+        if buffer.launch.decisions:
+            self.frame(nodes, buffer.launch.template)
+        return None
+
+    def codegen_node(self, node: Any) -> Any:
+        nodes = [n for n in node.get_nodes() if n.get_name() not in self.scheduler.removed_ops]
+        launch = self.frame(nodes, None)
+        if launch is None:
+            return super().codegen_node(node)
+        return self._write(launch, nodes, None)
+
+    def _write(self, launch: Launch, nodes: Sequence[Any], buffer: LaunchBuffer | None) -> None:
+        KernelWriter(launch, nodes, buffer).write()
+        self.free_buffers_in_scheduler()
+        for decision in launch.decisions:
+            report.record(decision.node, launch.template, decision.reason, origins(nodes))
+
+
+def install_scheduling(nodes: Sequence[Any], frame: Framer) -> None:
+    """Swap the Triton backend of these nodes' scheduler, and of no other."""
+    _invite_consumers(nodes)
+    for node in nodes:
+        device, scheduler = node.get_device(), node.scheduler
+        if node.is_extern() or device is None or device.type not in ("cuda", "cpu"):
+            continue
+        backend = scheduler.get_backend(device)
+        if type(backend) is TritonScheduling:
+            scheduler.backends[device] = Scheduling(scheduler, frame)
+        elif type(getattr(backend, "_triton_scheduling", None)) is TritonScheduling:
+            backend._triton_scheduling = Scheduling(scheduler, frame)
+
+
+def _invite_consumers(nodes: Sequence[Any]) -> None:
+    """Stock fuses a read only to a write that is spelled the same: with the same loops and sizes.
+
+    A template can serve any consumer that visits its result in memory order, so it declares one
+    more write for each spelling of that order.
+    """
+    writers = {
+        result.get_name(): node
+        for node in nodes
+        if isinstance(node.node, LaunchBuffer)
+        for result in node.node.results
+    }
+    for node in nodes:
+        for read in node.read_writes.reads:
+            if read.name in writers and isinstance(read, MemoryDep) and _is_in_memory_order(read):
+                writers[read.name].read_writes.writes.add(read)
+
+
+def _is_in_memory_order(read: MemoryDep) -> bool:
+    simplify, numel = V.graph.sizevars.simplify, V.graph.get_numel(read.name)
+    in_order = simplify(read.index - fold(read.var_names, read.size)) == 0
+    return in_order and simplify(product(read.size) - numel) == 0

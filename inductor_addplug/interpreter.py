@@ -1,0 +1,131 @@
+"""Repairs to Triton's interpreter, so that it computes what a GPU would.
+
+They are applied only under `TRITON_INTERPRET=1`, at the first compilation.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.utils._triton
+import triton.language as tl
+from torch._inductor.runtime import triton_helpers
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+_LIBDEVICE = {
+    **{
+        name: getattr(torch, name)
+        for name in (
+            *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "ceil", "copysign"),
+            *("cos", "cosh", "erf", "erfc", "erfinv", "exp", "exp2", "expm1", "floor", "fmod"),
+            *("hypot", "isinf", "isnan", "lgamma", "log", "log10", "log1p", "log2", "nextafter"),
+            *("pow", "rsqrt", "signbit", "sin", "sinh", "sqrt", "tan", "tanh", "trunc"),
+        )
+    },
+    "nearbyint": torch.round,
+}
+
+
+@functools.cache
+def install() -> None:
+    # There is no driver to ask.
+    torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"
+    triton_helpers.set_driver_to_cpu = triton_helpers.set_driver_to_gpu = lambda: None
+
+    builder = interpreter.interpreter_builder
+    # Without `debug`, assertions are skipped and a bad index reads the host's memory.
+    builder.options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
+    for name, function in _LIBDEVICE.items():
+        setattr(libdevice, name, functools.partial(_apply, function))
+    interpreter.ScanOps.generic_scan = _scan_by_doubling
+    interpreter.ReduceOps.generic_reduce = _reduce_by_halving
+    _wrap(interpreter, "_patch_lang_tensor", _allow_run_time_loop_bounds)
+    _wrap(interpreter, "_convert_float", _round_to_bfloat16)
+    _wrap(interpreter.InterpreterBuilder, "create_atomic_rmw", _atomic_on_dense_operands)
+    _wrap(interpreter.GridExecutor, "__call__", _without_float_warnings)
+
+
+def _wrap(owner: Any, name: str, repair: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: repair(original, *args, **kwargs))
+
+
+def _tensor(data: np.ndarray, dtype: Any) -> Any:
+    handle = interpreter.TensorHandle(np.ascontiguousarray(data), dtype)
+    return tl.tensor(handle, tl.block_type(dtype, list(data.shape)))
+
+
+def _apply(function: Callable[..., torch.Tensor], *operands: Any) -> Any:
+    tensors = [operand for operand in operands if isinstance(operand, tl.tensor)]
+    values = [torch.tensor(o.handle.data if isinstance(o, tl.tensor) else o) for o in operands]
+    result = function(*values).numpy()
+    if result.dtype == bool:
+        result_tensor = _tensor(result, tl.int1)
+    else:
+        result_tensor = _tensor(result.astype(tensors[0].handle.data.dtype), tensors[0].dtype)
+    is_block = any(tensor.type.is_block() for tensor in tensors)
+    return result_tensor if is_block else tl.tensor(result_tensor.handle, result_tensor.dtype)
+
+
+def _combine(ops: Any, like: Sequence[Any], left: Sequence[Any], right: Sequence[Any]) -> list[Any]:
+    dtypes = [tensor.dtype for tensor in like] * 2
+    result = ops.combine_fn.fn(*map(_tensor, [*left, *right], dtypes))
+    results = [result] if isinstance(result, tl.tensor) else result
+    return [np.broadcast_to(tensor.handle.data, left[0].shape) for tensor in results]
+
+
+def _scan_by_doubling(ops: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Calls the combine function once for each doubling of the reach, not for each element."""
+    arrays = [np.moveaxis(tensor.handle.data, ops.axis, 0) for tensor in inputs]
+    reach = 1
+    while reach < len(arrays[0]):
+        joined = _combine(ops, inputs, [np.roll(a, reach, 0) for a in arrays], arrays)
+        arrays = [np.concatenate([a[:reach], b[reach:]]) for a, b in zip(arrays, joined, strict=True)]
+        reach *= 2
+    pairs = zip(arrays, inputs, strict=True)
+    return [_tensor(np.moveaxis(array, 0, ops.axis), tensor.dtype) for array, tensor in pairs]
+
+
+def _reduce_by_halving(ops: Any, inputs: Sequence[Any]) -> list[Any]:
+    axis = ops.axis
+    arrays = [tensor.handle.data for tensor in inputs]
+    shape = [1 if axis in (None, a) else size for a, size in enumerate(arrays[0].shape)]
+    arrays = [array.ravel() if axis is None else np.moveaxis(array, axis, 0) for array in arrays]
+    while len(arrays[0]) > 1:
+        arrays = _combine(ops, inputs, [a[::2] for a in arrays], [a[1::2] for a in arrays])
+    return [
+        ops.to_tensor(np.array(array.reshape(shape) if ops.keep_dims else array[0]), tensor.dtype)
+        for array, tensor in zip(arrays, inputs, strict=True)
+    ]
+
+
+def _allow_run_time_loop_bounds(original: Any, tensor: Any, scope: Any) -> None:
+    """NumPy 2.4 no longer turns an array of one element into an integer."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _round_to_bfloat16(original: Any, data: Any, source: Any, target: Any, mode: Any) -> Any:
+    """The interpreter truncates; a GPU rounds to the nearest even."""
+    if (source, target) != (tl.float32, tl.bfloat16):
+        return original(data, source, target, mode)
+    return torch.tensor(np.array(data)).bfloat16().view(torch.uint16).numpy()
+
+
+def _atomic_on_dense_operands(original: Any, builder: Any, op: Any, *operands: Any) -> Any:
+    """Atomics read their operands as dense arrays, which broadcast ones are not."""
+    dense = [
+        interpreter.TensorHandle(np.ascontiguousarray(handle.data), handle.dtype)
+        for handle in operands[:3]
+    ]
+    return original(builder, op, *dense, *operands[3:])
+
+
+def _without_float_warnings(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Masked-off lanes compute on filler, and may divide by zero."""
+    with np.errstate(all="ignore"):
+        return original(*args, **kwargs)

@@ -1,0 +1,172 @@
+"""Our own ATen-level operators: schemas, plain references and gradients.
+
+Under the plugin the families lower them to templates. Anywhere else these references run.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .nodes import accumulator_type
+
+JOINS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "logsumexp": torch.logaddexp,
+}
+
+
+def identity_of(combine: str, dtype: torch.dtype) -> Any:
+    if combine in ("sum", "prod"):
+        return combine == "prod" if dtype == torch.bool else int(combine == "prod")
+    if dtype.is_floating_point:
+        return math.inf if combine == "min" else -math.inf
+    if dtype == torch.bool:
+        return combine == "min"
+    return torch.iinfo(dtype).max if combine == "min" else torch.iinfo(dtype).min
+
+
+def shifted(x: Tensor, dim: int, fill: Any) -> Tensor:
+    """`x` moved one step along `dim`, with `fill` in the place that opens."""
+    length = x.shape[dim]
+    front = fill if isinstance(fill, Tensor) else x.new_full((), fill)
+    front = front.expand(*x.shape[:dim], 1, *x.shape[dim + 1 :])
+    return torch.cat([front, x], dim).narrow(dim, 0, length)
+
+
+def scan_by_doubling(
+    combine: Callable[[list[Tensor], list[Tensor]], list[Tensor]], xs: list[Tensor], dim: int
+) -> list[Tensor]:
+    length, reach = xs[0].shape[dim], 1
+    while reach < length:
+        earlier = [x.narrow(dim, 0, length - reach) for x in xs]
+        later = [x.narrow(dim, reach, length - reach) for x in xs]
+        pairs = zip(xs, combine(earlier, later), strict=True)
+        xs = [torch.cat([x.narrow(dim, 0, reach), rest.to(x.dtype)], dim) for x, rest in pairs]
+        reach *= 2
+    return xs
+
+
+def restarting(
+    combine: Callable[[list[Tensor], list[Tensor]], list[Tensor]],
+) -> Callable[[list[Tensor], list[Tensor]], list[Tensor]]:
+    """`combine`, for states with one more value that says whether a segment starts in them."""
+
+    def combine_segments(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
+        pairs = zip(later[:-1], combine(earlier[:-1], later[:-1]), strict=True)
+        return [*(torch.where(later[-1], own, both) for own, both in pairs), earlier[-1] | later[-1]]
+
+    return combine_segments
+
+
+@torch.library.custom_op("addplug::scan", mutates_args=())
+def _scan(x: Tensor, dim: int, combine: str, gate: Tensor | None, starts: Tensor | None) -> Tensor:
+    """An inclusive scan by one of `JOINS`, or with "linear", `h[t] = gate[t] * h[t-1] + x[t]`.
+
+    `gate` and `starts` have the shape of `x`, and `dim` is not negative.
+    """
+
+    def join(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
+        if gate is None:
+            return [JOINS[combine](earlier[0], later[0])]
+        return [earlier[0] * later[1] + later[0], earlier[1] * later[1]]
+
+    wide = accumulator_type(x.dtype) if x.is_floating_point() else x.dtype
+    xs = [tensor.to(wide) for tensor in (x, gate) if tensor is not None]
+    if starts is None:
+        result = scan_by_doubling(join, xs, dim)[0]
+    else:
+        result = scan_by_doubling(restarting(join), [*xs, starts], dim)[0]
+    return torch.empty_like(x).copy_(result)
+
+
+scan = torch.ops.addplug.scan.default
+_scan.register_fake(lambda x, *_: torch.empty_like(x))
+
+
+def _save_scan(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, ctx.dim, ctx.combine, gate, starts = inputs
+    ctx.save_for_backward(x, gate, starts, output)
+
+
+def _scan_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, gate, starts, y = ctx.saved_tensors
+    grad_x, grad_gate = _scan_gradients(grad, x, y, ctx.dim, ctx.combine, gate, starts)
+    return grad_x, None, None, grad_gate, None
+
+
+_scan.register_autograd(_scan_backward, setup_context=_save_scan)
+
+
+def _scan_gradients(
+    grad: Tensor,
+    x: Tensor,
+    y: Tensor,
+    dim: int,
+    combine: str,
+    gate: Tensor | None,
+    starts: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """Each step is `y[t] = f(y[t-1], x[t])`, so its gradient is a recurrence from the far end."""
+    wide = accumulator_type(x.dtype)
+    fill = 0 if gate is not None else identity_of(combine, wide)
+    previous = shifted(y.to(wide), dim, fill)
+    if starts is not None:
+        previous = previous.masked_fill(starts, fill)
+    by_previous, by_x = _partials(combine, previous, x.to(wide), y.to(wide), gate)
+
+    def backwards(tensor: Tensor | None, fill: Any) -> Tensor | None:
+        return None if tensor is None else shifted(tensor.flip(dim), dim, fill)
+
+    carried = "sum" if by_previous is None else "linear"
+    total = scan(
+        grad.to(wide).flip(dim), dim, carried, backwards(by_previous, 0), backwards(starts, False)
+    ).flip(dim)
+    grad_gate = None if gate is None else (total * previous).to(gate.dtype)
+    return (total if by_x is None else total * by_x).to(x.dtype), grad_gate
+
+
+def _partials(
+    combine: str, previous: Tensor, x: Tensor, y: Tensor, gate: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """Of one step's result by the previous result and by `x`. None stands for one."""
+    if combine == "sum" or gate is not None:
+        return gate if gate is None else gate.to(x.dtype), None
+    if combine == "prod":
+        return x, previous
+    if combine == "logsumexp":
+        level = y.masked_fill(y == -math.inf, 0)
+        return (previous - level).exp(), (x - level).exp()
+    wins = (x >= previous if combine == "max" else x <= previous) | x.isnan()
+    return (~wins).to(x.dtype), wins.to(x.dtype)
+
+
+class _Cumprod(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int) -> Tensor:
+        y = x.cumprod(dim)
+        ctx.dim = dim
+        ctx.save_for_backward(x, y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        x, y = ctx.saved_tensors
+        return _scan_gradients(grad, x, y, ctx.dim, "prod", None, None)[0], None
+
+
+torch.library.define("addplug::cumprod", "(Tensor x, int dim, ScalarType dtype) -> Tensor")
+
+
+@torch.library.impl("addplug::cumprod", "CompositeImplicitAutograd")
+def _cumprod(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    """`cumprod`, whose gradient is one scan and exact where `x` has zeros."""
+    return _Cumprod.apply(x.to(dtype), dim % x.ndim)
+
+
+cumprod = torch.ops.addplug.cumprod.default

@@ -1,0 +1,71 @@
+"""The operators that we take on a GPU, each handed to its family."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from . import add, report, scan, scatter
+from .inductor.launch import Launch
+from .nodes import value
+from .passes.shifts import absorb_shifts, inline_concatenations
+from .report import Refusal
+from .settings import Settings
+from .target import Target, target_of
+
+aten = torch.ops.aten
+
+
+def claim_early(graph: Graph, settings: Settings) -> None:
+    """Stock's pattern for the cumsum of a constant ignores `dtype=`, and fails on 0-d tensors."""
+    nodes = [
+        node
+        for node in graph.find_nodes(op="call_function", target=aten.cumsum.default)
+        if node.args[0].target is aten.full.default
+    ]
+    for node in nodes:  # one by one, since only the later pass may reorder the graph
+        if isinstance(target := _target("scan", node, settings), Target):
+            scan.claim([node], target, settings)
+
+
+def claim(graph: Graph, settings: Settings) -> None:
+    for target, nodes in _sites("scatter", scatter.is_scatter, graph, settings).items():
+        scatter.claim(nodes, target, settings)
+    for target, nodes in _sites("scan", scan.is_scan, graph, settings).items():
+        nodes = [absorb_shifts(node) for node in nodes]
+        for node in nodes:
+            inline_concatenations(node)
+        scan.claim(nodes, target, settings)
+    # The adds that are left wait for stock's fusion, and then come to `frame`.
+    _sites("add", add.is_add, graph, settings)
+
+
+def frame(nodes: Sequence[Any], host: str | None, settings: Settings) -> Launch | None:
+    if not nodes or "add" in settings.disable:
+        return None
+    if isinstance(target_of(nodes[0].get_device()), Refusal):
+        return None
+    return add.frame(nodes, host, settings)
+
+
+def _sites(
+    family: str, belongs: Callable[[Node], bool], graph: Graph, settings: Settings
+) -> dict[Target, list[Node]]:
+    """The family's nodes by their target. Those that have none are reported."""
+    sites = defaultdict(list)
+    for node in filter(belongs, graph.nodes):
+        target = _target(family, node, settings)
+        if isinstance(target, Refusal):
+            report.record(node, None, target.reason)
+        else:
+            sites[target].append(node)
+    return sites
+
+
+def _target(family: str, node: Node, settings: Settings) -> Target | Refusal:
+    if family in settings.disable:
+        return Refusal(f"the {family} family is disabled")
+    return target_of(tree_leaves(value(node))[0].device)

@@ -1,0 +1,79 @@
+"""Reading the nodes of an ATen graph."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+_VIEWS = (
+    *(aten.view.default, aten.reshape.default, aten.expand.default, aten.alias.default),
+    *(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.permute.default),
+    *(aten.select.int, aten.slice.Tensor),
+)
+DTYPES = (
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+)
+
+
+def value(argument: Any) -> Any:
+    """The fake tensor or symbolic number that a node stands for."""
+    return argument.meta["val"] if isinstance(argument, Node) else argument
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """The arguments by their names in the operator's schema, defaults included."""
+    schema = node.target._schema.arguments
+    defaults = {parameter.name: parameter.default_value for parameter in schema}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def came_from(node: Node, *ops: str) -> bool:
+    """Whether the node is, or was decomposed from, one of the named ATen operators."""
+    # By name, because torch 2.11 records a copy of the operator.
+    names = (str(op) for op in (node.target, node.meta.get("original_aten")))
+    return any(name.startswith(f"aten.{op}.") for name in names for op in ops)
+
+
+def is_pointwise(node: Node) -> bool:
+    if node.target in (operator.getitem, prims.convert_element_type.default):
+        return True
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def viewed(node: Node) -> Node:
+    """The node that made the storage which this one views."""
+    while node.target in _VIEWS and _storage(node.args[0]) == _storage(node):
+        node = node.args[0]
+    return node
+
+
+def _storage(node: Node) -> int:
+    return value(node).untyped_storage()._cdata
+
+
+def uniform_value(argument: Any) -> float | None:
+    """The number that the argument is, or that fills it, if that is known."""
+    if isinstance(argument, Node) and isinstance(value(argument), torch.Tensor):
+        maker = viewed(argument)
+        argument = maker.args[1] if maker.target is aten.full.default else None
+    return argument if isinstance(argument, int | float) else None
+
+
+def accumulator_type(dtype: torch.dtype) -> torch.dtype:
+    """At least 32 bits wide. Integer results wrap back to the same value."""
+    if dtype.itemsize >= 4:
+        return dtype
+    return torch.float32 if dtype.is_floating_point else torch.int32
+
+
+def ancestors(node: Node) -> set[Node]:
+    found, pending = set(), [node]
+    while pending:
+        fresh = [source for source in pending.pop().all_input_nodes if source not in found]
+        found.update(fresh)
+        pending += fresh
+    return found

@@ -1,0 +1,1 @@
+"""Rules over several nodes, applied before any site is claimed."""

@@ -1,0 +1,97 @@
+"""The decision taken at each site: logged, and collected for `explain`."""
+
+import contextlib
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from torch.fx import Node
+
+log = logging.getLogger("inductor_addplug")
+
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
+_NOT_WORK = {"getitem", "sym_size", "view", "reshape", "expand", "unsqueeze", "squeeze", "select"}
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Site:
+    op: str
+    source: str
+    template: str | None
+    reason: str
+    fused: tuple[str, ...] = ()
+
+
+@dataclass
+class Report:
+    sites: list[Site] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        if not self.sites:
+            return "No add, scatter or scan was compiled."
+        table = [("op", "count", "source", "template", "fused", "reason")]
+        for site, count in Counter(self.sites).items():
+            fused = ", ".join(site.fused) or "-"
+            source = _printable(site.source)
+            table.append((site.op, str(count), source, site.template or "stock", fused, site.reason))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+    __repr__ = __str__
+
+
+_collector: ContextVar[Report | None] = ContextVar("addplug_report", default=None)
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[Report]:
+    report = Report()
+    token = _collector.set(report)
+    try:
+        yield report
+    finally:
+        _collector.reset(token)
+
+
+def is_watched() -> bool:
+    return _collector.get() is not None or log.isEnabledFor(logging.INFO)
+
+
+def record(node: Node, template: str | None, reason: str, neighbours: Iterable[Node] = ()) -> None:
+    fused = {op_name(other) for other in neighbours if other.op == "call_function" and other != node}
+    site = Site(op_name(node), _source(node), template, reason, tuple(sorted(fused - _NOT_WORK)))
+    log.info(
+        "%s at %s: %s (%s)%s",
+        site.op,
+        _printable(site.source),
+        template or "left to stock",
+        reason,
+        f"; fused {', '.join(site.fused)}" if site.fused else "",
+    )
+    if (report := _collector.get()) is not None:
+        report.sites.append(site)
+
+
+def op_name(node: Node) -> str:
+    """The operator as the user or autograd called it, before decomposition."""
+    op = node.meta.get("original_aten") or node.target
+    return getattr(op, "__name__", str(op)).split(".")[0]
+
+
+def _source(node: Node) -> str:
+    """The innermost line outside installed libraries, or failing that the innermost line."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not re.search(r"(site|dist)-packages", frame[0])]
+    return ":".join((own or frames)[-1]) if frames else "autograd"
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)

@@ -1,0 +1,147 @@
+"""What each scan combines: its values, how two states join, and the state that changes nothing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch._higher_order_ops.associative_scan import associative_scan_op
+from torch._inductor import lowering
+from torch._inductor.subgraph_lowering import InputDescriptor, lower_pointwise_subgraph
+from torch._inductor.virtualized import OpsWrapper, ops
+from torch.utils._pytree import tree_leaves
+
+from .. import library
+from ..inductor.buffers import reader
+from ..inductor.sizes import fits_int32
+from ..nodes import accumulator_type
+from .problem import ScanSite
+
+aten = torch.ops.aten
+
+State = Sequence[Any]
+
+_COMBINES = {
+    aten.cumsum.default: "sum",
+    aten.cumprod.default: "prod",
+    aten.logcumsumexp.default: "logsumexp",
+    aten.cummax.default: "max",
+    aten.cummin.default: "min",
+}
+_JOINS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+
+
+@dataclass(frozen=True)
+class Value:
+    load: Callable[..., Any]  # at a point of the scanned tensor
+    dtype: torch.dtype  # while running
+    identity: float
+    output: torch.dtype | None  # None: it only helps the others along
+
+
+@dataclass(frozen=True)
+class Monoid:
+    values: Sequence[Value]
+    combine: Callable[[State, State], State]  # the earlier state, then the later
+    commutes: bool
+
+
+def monoid_of(site: ScanSite, op: Any, args: Sequence[Any]) -> Monoid:
+    """`args` are the lowered arguments of the site's operator."""
+    if op is associative_scan_op:
+        return _custom(*args)
+    if op is library.scan:
+        x, _, combine, gate, starts = args
+        monoid = _named(x, combine) if gate is None else _recurrence(x, gate)
+        return monoid if starts is None else _restarting(monoid, starts)
+    x, combine = lowering.to_dtype(args[0], site.outputs[0].dtype), _COMBINES[op]
+    return _named(x, combine) if len(site.outputs) == 1 else _extreme_and_place(x, site.axis, combine)
+
+
+def side_by_side(monoids: Sequence[Monoid]) -> Monoid:
+    def combine(earlier: State, later: State) -> State:
+        joined: list[Any] = []
+        for monoid in monoids:
+            own = slice(len(joined), len(joined) + len(monoid.values))
+            joined += monoid.combine(earlier[own], later[own])
+        return joined
+
+    values = [value for monoid in monoids for value in monoid.values]
+    return Monoid(values, combine, all(monoid.commutes for monoid in monoids))
+
+
+def _value(x: Any, identity: float) -> Value:
+    read, wide = reader(x), accumulator_type(x.get_dtype())
+    return Value(lambda *point: ops.to_dtype(read(*point), wide), wide, identity, x.get_dtype())
+
+
+def _identity(combine: str, x: Any) -> float:
+    return library.identity_of(combine, accumulator_type(x.get_dtype()))
+
+
+def _named(x: Any, combine: str) -> Monoid:
+    if x.get_dtype() == torch.bool and combine == "sum":  # a count could wrap to zero
+        combine = "max"
+    join = _log_add_exp if combine == "logsumexp" else getattr(ops, _JOINS[combine])
+    return Monoid([_value(x, _identity(combine, x))], lambda a, b: [join(a[0], b[0])], True)
+
+
+def _recurrence(x: Any, gate: Any) -> Monoid:
+    def combine(earlier: State, later: State) -> State:
+        return [ops.add(ops.mul(earlier[0], later[1]), later[0]), ops.mul(earlier[1], later[1])]
+
+    return Monoid([_value(x, 0), replace(_value(gate, 1), output=None)], combine, commutes=False)
+
+
+def _restarting(monoid: Monoid, starts: Any) -> Monoid:
+    def combine(earlier: State, later: State) -> State:
+        restarts = ops.ne(later[-1], ops.constant(0, torch.int32))
+        pairs = zip(later[:-1], monoid.combine(earlier[:-1], later[:-1]), strict=True)
+        state = [ops.where(restarts, own, both) for own, both in pairs]
+        return [*state, ops.bitwise_or(earlier[-1], later[-1])]
+
+    return Monoid([*monoid.values, replace(_value(starts, 0), output=None)], combine, False)
+
+
+def _log_add_exp(a: Any, b: Any) -> Any:
+    high, low = ops.maximum(a, b), ops.minimum(a, b)
+    return ops.where(ops.isinf(high), high, ops.add(high, ops.log1p(ops.exp(ops.sub(low, high)))))
+
+
+def _extreme_and_place(x: Any, axis: int, extreme: str) -> Monoid:
+    """As in eager, the later of two equals wins, and a NaN beats all but a later NaN."""
+    dtype = torch.int32 if fits_int32(x.get_size()[axis : axis + 1]) else torch.int64
+    place = Value(lambda *at: ops.index_expr(at[axis] if at else 0, dtype), dtype, -1, torch.int64)
+    beats = ops.ge if extreme == "max" else ops.le
+
+    def combine(earlier: State, later: State) -> State:
+        wins = ops.logical_or(beats(later[0], earlier[0]), ops.ne(later[0], later[0]))
+        wins = ops.logical_and(wins, ops.ge(later[1], ops.constant(0, dtype)))
+        return [ops.where(wins, new, old) for old, new in zip(earlier, later, strict=True)]
+
+    return Monoid([_value(x, _identity(extreme, x)), place], combine, commutes=False)
+
+
+def _custom(subgraph: Any, xs: Sequence[Any], sizes: Sequence[Any]) -> Monoid:
+    """A user's function has no known identity, so one more value marks the empty state."""
+    device, dtypes = xs[0].get_device(), [x.get_dtype() for x in xs]
+    inputs = [InputDescriptor(dtype, device) for dtype in [*dtypes, *dtypes]]
+    inputs += [InputDescriptor(torch.int64, device) for _ in sizes]
+    join = lower_pointwise_subgraph(subgraph, inputs)
+    values = [_value(x, 0) for x in xs]
+    present = Value(lambda *_: ops.constant(1, torch.int32), torch.int32, 0, None)
+
+    def combine(earlier: State, later: State) -> State:
+        narrowed = map(ops.to_dtype, [*earlier[:-1], *later[:-1]], [*dtypes, *dtypes])
+        operands = map(OpsWrapper._unwrap, narrowed)
+        # Dynamic sizes arrive as further arguments, which a pointwise function never reads.
+        joined = tree_leaves(join(*operands, *[None] * len(sizes)))
+        zero = ops.constant(0, torch.int32)
+        has_earlier, has_later = ops.ne(earlier[-1], zero), ops.ne(later[-1], zero)
+        state = [
+            ops.where(has_later, ops.where(has_earlier, ops.to_dtype(both, value.dtype), new), old)
+            for value, both, old, new in zip(values, joined, earlier, later, strict=False)
+        ]
+        return [*state, ops.bitwise_or(earlier[-1], later[-1])]
+
+    return Monoid([*values, present], combine, commutes=False)

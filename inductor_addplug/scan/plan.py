@@ -1,0 +1,130 @@
+"""How to run a scan. Pure: no tensor and no compiler is touched."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..report import Refusal
+from ..settings import Settings
+from ..target import VECTOR_BYTES, WARP, Target
+from ..tiles import Config, candidates, ceil_pow2, clamp, floor_pow2
+from .problem import ScanProblem
+
+_SMALL_ELEMENTS, _SHORT_LENGTH = 2**16, 128
+_TUNED_ELEMENTS = 2**20
+_WINDOW = 128  # tiles that look back to the same prefix; 128 beat 32 and 512 on an H200
+
+
+@dataclass(frozen=True)
+class ScanPlan:
+    template: str
+    reason: str
+    tiles: Callable[[int], list[Config]]  # given the bytes loaded for each element
+    split: bool = False
+    # In the column templates, the consecutive steps that one thread scans on its own.
+    # In the row templates, those that it loads at once.
+    depth: int = 1
+
+
+def plan_scan(problem: ScanProblem, target: Target, settings: Settings) -> ScanPlan | Refusal:
+    along_rows = problem.inner == 1 or (problem.reads_along and not problem.reads_across)
+    must_repeat = target.deterministic and problem.rounds
+    if not (settings.force or must_repeat) and (refusal := _refusal(problem, target, along_rows)):
+        return refusal
+    # The tile decides how the sum is grouped, so where bits must repeat it is not left to a race.
+    tune = problem.lanes * problem.length >= _TUNED_ELEMENTS and not must_repeat
+    return (_plan_rows if along_rows else _plan_columns)(problem, target, tune)
+
+
+def _refusal(problem: ScanProblem, target: Target, along_rows: bool) -> Refusal | None:
+    is_short = problem.length <= _SHORT_LENGTH
+    if is_short and problem.lanes * problem.length < _SMALL_ELEMENTS:
+        return Refusal("it is too small to gain")
+    if along_rows:
+        stock_copes = problem.length <= 8192 or problem.lanes >= 2 * target.cores
+    else:
+        stock_copes = is_short or problem.lanes >= 64 * target.cores
+    if problem.beside_reduction and stock_copes:
+        return Refusal("stock runs it in one kernel with a reduction over the same axis")
+    return None
+
+
+def _plan_rows(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
+    vector = min(VECTOR_BYTES // problem.itemsize, 8)
+    whole = max(ceil_pow2(problem.length), vector)
+    most = floor_pow2(8192 // problem.words)  # 64 registers a thread, with four warps
+    if problem.lanes < 2 * target.cores and problem.length > 4 * most:
+        tiles = [
+            {"LANES": 1, "STEPS": steps, "WINDOW": max(_WINDOW, warps * WARP), "num_warps": warps}
+            for steps, warps in ((most, 4), (most // 2, 4), (2 * most, 8))
+        ]
+        reason = "few, long rows"
+        return ScanPlan("row_split", reason, lambda _: candidates(tiles, tune), True, vector)
+
+    # Where the input or the output runs across the lanes, a tile must be wide both ways.
+    fewest_lanes = 32 if problem.reads_across or problem.inner > 1 else 1
+
+    def tile(elements: int, steps: int, warps: int, stages: int, loaded: int) -> Config:
+        elements = min(elements, most * warps // 4)
+        steps = clamp(min(steps, whole), vector, max(elements // fewest_lanes, vector))
+        lanes = min(max(elements // steps, 1), ceil_pow2(problem.lanes))
+        stages = _stages(stages, lanes * steps * loaded, -(-problem.length // steps), target)
+        return {"LANES": lanes, "STEPS": steps, "STAGES": stages, "num_warps": warps}
+
+    if whole <= 1024:
+        exact = max(problem.length & -problem.length, WARP)  # leaves no slot of a tile unused
+        shapes = [(512 * vector, whole, 4, 1), (256 * vector, whole, 4, 1), (1024, exact, 4, 1)]
+    else:
+        shapes = [(2048, 2048, 4, 1), (4096, 4096, 4, 1), (4096, 1024, 4, 3), (1024, 1024, 1, 1)]
+    return ScanPlan(
+        "row_walk",
+        "it runs along memory",
+        lambda loaded: candidates([tile(*shape, loaded) for shape in shapes], tune),
+        depth=vector,
+    )
+
+
+def _plan_columns(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
+    itemsize = max(problem.itemsize, 2)
+    vector = min(VECTOR_BYTES // itemsize, problem.inner & -problem.inner)
+    depth = min(clamp(floor_pow2(96 // (problem.words * vector)), 2, 8), ceil_pow2(problem.length))
+
+    def tile(row_bytes: int, warps: int) -> Config:
+        cells = warps * WARP * vector  # one vector for each thread
+        strips = max(cells // min(row_bytes // itemsize, ceil_pow2(problem.lanes)), 1)
+        strips = min(strips, ceil_pow2(-(-problem.length // depth)))
+        lanes = min(cells // strips, ceil_pow2(problem.lanes))
+        return {"LANES": lanes, "STRIPS": strips, "num_warps": warps}
+
+    if problem.lanes * itemsize < 64 * target.cores // 2 and problem.length > 2048:
+        tiles = [
+            config | {"WINDOW": max(_WINDOW, config["num_warps"] * WARP // config["LANES"])}
+            for config in (tile(64, 8), tile(64, 4), tile(32, 4), tile(32, 8))
+        ]
+        reason = "few, long columns"
+        return ScanPlan("column_split", reason, lambda _: candidates(tiles, tune), True, depth)
+
+    # Rows of a tile in bytes, warps and stages: the best on an H200, for wide and narrow inputs.
+    shapes = [(128, 4, 4), (64, 4, 4), (64, 8, 1)]
+    if problem.lanes * itemsize < 128 * target.cores * 3 // 4:
+        shapes[:2] = shapes[1], shapes[0]
+    elif problem.lanes * itemsize >= 512 * 4 * target.cores:
+        shapes[1:] = (512, 4, 1), (128, 4, 1)
+
+    def staged(row_bytes: int, warps: int, stages: int, loaded: int) -> Config:
+        config = tile(row_bytes, warps)
+        steps = config["STRIPS"] * depth
+        rounds = -(-problem.length // steps)
+        return config | {"STAGES": _stages(stages, config["LANES"] * steps * loaded, rounds, target)}
+
+    return ScanPlan(
+        "column_walk",
+        "its lanes lie side by side in memory",
+        lambda loaded: candidates([staged(*shape, loaded) for shape in shapes], tune),
+        depth=depth,
+    )
+
+
+def _stages(wanted: int, tile_bytes: int, rounds: int, target: Target) -> int:
+    """Each stage past the first holds every load of a tile in shared memory."""
+    affordable = 1 + target.shared_bytes // 2 // max(tile_bytes, 1)
+    return min(wanted, rounds, affordable)

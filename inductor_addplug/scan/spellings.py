@@ -1,0 +1,84 @@
+"""Each ATen spelling of a scan, read into a `ScanSite` together with what surrounds it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+from torch._higher_order_ops.associative_scan import associative_scan_op
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from .. import library
+from ..nodes import DTYPES, arguments, is_pointwise, value
+from ..report import Refusal
+from .problem import ScanSite
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+EXTREMES = (aten.cummax.default, aten.cummin.default)
+_BUILT_IN = (aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default, *EXTREMES)
+_NEIGHBOURHOOD = 64  # how many nodes round a scan are looked at
+
+
+def is_scan(node: Node) -> bool:
+    return node.target in (*_BUILT_IN, library.scan, associative_scan_op)
+
+
+def read(node: Node) -> ScanSite | Refusal:
+    outputs = tuple(tree_leaves(value(node)))
+    if node.target is associative_scan_op:
+        inputs, axis = tuple(map(value, node.args[1])), 0
+        if any(isinstance(value(extra), torch.Tensor) for extra in node.args[2]):
+            return Refusal("its combine function closes over a tensor")
+        if len({str(tensor.shape) for tensor in inputs}) > 1:
+            return Refusal("its inputs differ in shape")
+    else:
+        inputs = tuple(t for t in map(value, node.args) if isinstance(t, torch.Tensor))
+        axis = arguments(node)["dim"] % max(inputs[0].ndim, 1)
+        if node.target in EXTREMES and not any(user.args[1:] == (1,) for user in node.users):
+            outputs = outputs[:1]
+    if unsupported := [t.dtype for t in (*inputs, *outputs) if t.dtype not in DTYPES]:
+        return Refusal(f"{unsupported[0]} is not supported")
+    if node.target is aten.logcumsumexp.default and not inputs[0].is_floating_point():
+        raise NotImplementedError(f"logcumsumexp is not implemented for {inputs[0].dtype}")
+
+    downstream = _reachable(node, lambda near: near.users)
+    flipped = any(n.target is prims.rev.default and axis in n.args[1] for n in downstream)
+    around = _reachable(node, _adjacent)
+    beside_reduction = any(_reduces(near, tuple(inputs[0].shape), axis) for near in around)
+    # Beside its outputs, a state holds gates and flags.
+    extra_words = 1 if node.target is associative_scan_op else len(inputs) - 1
+    return ScanSite(node, inputs, outputs, axis, flipped, beside_reduction, extra_words)
+
+
+def _adjacent(node: Node) -> list[Node]:
+    sources = node.all_input_nodes
+    return [*node.users, *sources, *(user for source in sources for user in source.users)]
+
+
+def _reachable(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """The nearest nodes that only pointwise nodes separate from `start`."""
+
+    def walk() -> Iterator[Node]:
+        seen, queue = {start}, [start]
+        for node in queue:
+            for near in neighbours(node):
+                if near not in seen:
+                    seen.add(near)
+                    yield near
+                    if is_pointwise(near):
+                        queue.append(near)
+
+    return islice(walk(), _NEIGHBOURHOOD)
+
+
+def _reduces(node: Node, shape: tuple[Any, ...], axis: int) -> bool:
+    if not isinstance(node.target, torch._ops.OpOverload) or node.target.is_view or not node.args:
+        return False
+    source, results = value(node.args[0]), tree_leaves(node.meta.get("val"))
+    if not results or not all(isinstance(t, torch.Tensor) for t in (source, results[0])):
+        return False
+    before, after = shape[:axis], shape[axis + 1 :]
+    reduced = str((*before, *after)), str((*before, 1, *after))
+    return str(tuple(source.shape)) == str(shape) and str(tuple(results[0].shape)) in reduced

@@ -1,0 +1,108 @@
+"""Atomics: entries add themselves to their rows, in the result or in wider accumulators."""
+
+import functools
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.virtualized import ops
+
+from ..inductor.buffers import emit, filled, reader, stored
+from ..inductor.launch import Decision, Function, Launch, Pointer, Producer
+from ..inductor.sizes import Expr, ceil_div, estimate
+from ..target import WARP
+from ..tiles import ceil_pow2
+from .operands import Operands
+from .plan import ScatterPlan, atomic_tile
+from .segments import sum_spans
+
+_INLINE_REPLICAS = 8  # the most that the finishing kernel reads for one element
+
+
+def add_directly(operands: Operands, plan: ScatterPlan, table: ir.TensorBox) -> ir.TensorBox:
+    offset = operands.offsets_in(table)
+    pointer = Pointer(table, lambda replica, row, column: offset(row, column))
+    _emit_atomics(operands, plan, pointer, operands.message, operands.width)
+    return table
+
+
+def add_through_accumulators(operands: Operands, plan: ScatterPlan) -> ir.TensorBox:
+    """Accumulators lie as `[replica, row, column]`; one more column counts entries if need be."""
+    reduction, rows, width = operands.reduction, operands.rows, operands.width
+    columns = width + int(reduction.needs_count)
+    if columns.is_number and columns > 2:  # four to a request
+        columns = 4 * ceil_div(columns, 4)
+
+    def message(entry: Expr, column: Expr) -> Any:
+        if columns == width:
+            return operands.message(entry, column)
+        is_real = ops.lt(ops.index_expr(column, torch.int32), ops.index_expr(width, torch.int32))
+        return ops.masked(is_real, lambda: operands.message(entry, column), 1)
+
+    cells, replicas = rows * columns, plan.replicas
+    accumulators = filled(reduction.identity, replicas * cells, reduction.dtype, operands.device)
+    pointer = Pointer(accumulators, lambda copy, row, column: (copy * rows + row) * columns + column)
+    _emit_atomics(operands, plan, pointer, message, columns)
+
+    read_flat = reader(accumulators)
+
+    def read_accumulator(replica: Expr, cell: Expr) -> Any:
+        return read_flat(replica * cells + cell)
+
+    read = read_accumulator
+    while replicas > _INLINE_REPLICAS:
+        fan = min(replicas, 64)
+        items = Producer(read, [replicas, cells], reduction.dtype)
+        tile = {"ROWS": 1, "COLUMNS": WARP, "num_warps": 1}
+        read = sum_spans(items, fan, _always, reduction, tile, operands.device)
+        replicas //= fan
+
+    def total(row: Expr, column: Expr) -> Any:
+        parts = [read(replica, row * columns + column) for replica in range(replicas)]
+        return functools.reduce(reduction.merge, parts)
+
+    def result(row: Expr, column: Expr) -> Any:
+        count = total(row, width) if reduction.needs_count else None
+        return reduction.finish(total(row, column), count, operands.base(row, column))
+
+    return stored(operands.lazy_output(result), operands.layout())
+
+
+def _always(span: Expr) -> Any:
+    return ops.constant(True, torch.bool)
+
+
+def _emit_atomics(
+    operands: Operands, plan: ScatterPlan, pointer: Pointer, message: Any, width: Expr
+) -> None:
+    reduction, entries = operands.reduction, operands.entries
+
+    def merge_run(began: Any, total: Any, begins: Any, value: Any) -> tuple[Any, Any]:
+        return ops.logical_or(began, begins), ops.where(begins, value, reduction.merge(total, value))
+
+    if plan.strategy == "private":
+        template, columns = "private_replicas", ceil_pow2(estimate(width))
+        tile = {"ENTRIES": max(WARP // columns, 1), "COLUMNS": columns, "num_warps": 1}
+        programs = ceil_div(plan.replicas, tile["ENTRIES"])
+    else:
+        template, tile = "atomic_rows", atomic_tile(estimate(width))
+        programs = ceil_div(entries, tile["ENTRIES"]) * ceil_div(width, tile["COLUMNS"])
+    launch = Launch(
+        template,
+        configs=lambda _: [tile],
+        programs=lambda _: programs,
+        sizes={"entries": entries, "width": width, "REPLICAS": plan.replicas},
+        options={
+            "atomic": "tl.atomic_max" if reduction.is_extreme else "tl.atomic_add",
+            "merges_runs": plan.large,
+        },
+        producers={
+            "row_of": operands.row_producer(),
+            "message": Producer(message, [entries, width], reduction.dtype),
+        },
+        functions={"merge_run": Function(merge_run, [torch.bool, reduction.dtype] * 2)},
+        updates={"accumulator": pointer},
+        aligned=[width],
+        decisions=[Decision(operands.site.node, plan.reason)],
+    )
+    emit(launch, operands.device)

@@ -1,0 +1,71 @@
+"""The dense gradient of `embedding_bag`, as the operands of a scatter into zeros."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch._inductor import lowering
+from torch._inductor.virtualized import ops
+
+from ..inductor.buffers import pointwise, reader, stored
+from ..nodes import accumulator_type
+from .problem import Tensors
+
+SUM, MEAN, MAXIMUM = range(3)
+
+
+def sum_gradient(given: Mapping[str, Any]) -> Tensors:
+    """Each lookup receives the gradient of its bag, weighted or averaged."""
+    grad, indices, weights = given["grad"], given["indices"], given["per_sample_weights"]
+    (bags, width), (lookups,) = grad.get_size(), indices.get_size()
+    dtype, device = accumulator_type(grad.get_dtype()), grad.get_device()
+    # The forward's own map from lookups to bags is not filled in on every device.
+    positions = pointwise(lambda at: ops.index_expr(at, torch.int64), [lookups], torch.int64, device)
+    offsets = lowering.to_dtype(given["offsets"], torch.int64)
+    bags_begun = reader(stored(lowering.searchsorted(offsets, positions, right=True)))
+    read_grad, read_index, read_size = map(reader, (grad, indices, given["bag_size"]))
+    read_weight = None if weights is None else reader(weights)
+    read_uses = reader(_uses(indices, given["num_weights"])) if given["scale_grad_by_freq"] else None
+
+    def load(lookup: Any, column: Any) -> Any:
+        number = ops.sub(bags_begun(lookup), ops.constant(1, torch.int64))
+        in_a_bag = ops.lt(number, ops.index_expr(bags, torch.int64))
+        number = ops.where(in_a_bag, number, ops.constant(0, torch.int64))
+        bag = ops.indirect_indexing(number, bags, wrap_neg=False)
+        share = ops.to_dtype(read_grad(bag, column), dtype)
+        if read_weight:
+            share = ops.mul(share, ops.to_dtype(read_weight(lookup), dtype))
+        if given["mode"] == MEAN:
+            share = ops.truediv(share, ops.to_dtype(read_size(bag), dtype))
+        if read_uses:
+            share = ops.truediv(share, ops.to_dtype(read_uses(lookup), dtype))
+        is_real = ops.ne(read_index(lookup), ops.constant(given["padding_idx"], indices.get_dtype()))
+        return ops.where(ops.logical_and(in_a_bag, is_real), share, ops.constant(0, dtype))
+
+    return Tensors(_zeros(given), [indices], pointwise(load, [lookups, width], dtype, device))
+
+
+def maximum_gradient(given: Mapping[str, Any]) -> Tensors:
+    """Each column of a bag's gradient goes to the row that won it. Empty bags have no winner."""
+    grad, winners = given["grad"], given["maximum_indices"]
+    read_grad, read_size = reader(grad), reader(given["bag_size"])
+
+    def load(bag: Any, column: Any) -> Any:
+        is_filled = ops.gt(read_size(bag), ops.constant(0, given["bag_size"].get_dtype()))
+        return ops.where(is_filled, read_grad(bag, column), ops.constant(0, grad.get_dtype()))
+
+    source = pointwise(load, grad.get_size(), grad.get_dtype(), grad.get_device())
+    return Tensors(_zeros(given), [lowering.maximum(winners, 0)], source)
+
+
+def _zeros(given: Mapping[str, Any]) -> Any:
+    grad = given["grad"]
+    shape = [given["num_weights"], grad.get_size()[1]]
+    return lowering.full(shape, 0, dtype=grad.get_dtype(), device=grad.get_device())
+
+
+def _uses(indices: Any, table_rows: Any) -> Any:
+    """For each lookup, how many lookups want the same row."""
+    kind = {"dtype": torch.int64, "device": indices.get_device()}
+    zeros, one = lowering.full([table_rows], 0, **kind), lowering.full([], 1, **kind)
+    return lowering.index(lowering.index_put(zeros, [indices], one, accumulate=True), [indices])

@@ -1,0 +1,112 @@
+"""From a graph's scatter nodes to plans, and from each plan to IR."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+from torch.fx import Node
+from torch.utils._pytree import tree_map_only
+
+from .. import report
+from ..inductor.buffers import stored
+from ..inductor.sizes import is_empty
+from ..inductor.twins import Lowered, retarget
+from ..report import Refusal
+from ..settings import Settings
+from ..target import Target
+from . import atomics, segments
+from .hoisting import Hoister
+from .operands import Operands
+from .ordering import order_by_counting, order_stably
+from .plan import ScatterPlan, plan_in_place, plan_scatters
+from .problem import ScatterSite
+from .spellings import read
+
+# For each graph being lowered, the ordering of one index with the arrays hoisted along it.
+Shared = WeakKeyDictionary[Any, Hoister]
+
+
+def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
+    groups: dict[Hashable, list[ScatterSite]] = defaultdict(list)
+    for node in nodes:
+        site = read(node)
+        if isinstance(site, Refusal):
+            report.record(node, None, site.reason)
+        elif site.is_empty:
+            report.record(node, None, "it has no entries, so the result is a copy")
+            retarget(node, functools.partial(_copy_base, site))
+        elif is_empty(site.shape):
+            raise IndexError(f"{report.op_name(node)}: index out of bounds for a dimension of size 0")
+        else:
+            groups[site.destinations].append(site)
+
+    for sites in groups.values():
+        shared: Shared = WeakKeyDictionary()
+        plans = plan_scatters([site.problem for site in sites], target, settings)
+        for site, plan in zip(sites, plans, strict=True):
+            in_place = _may_overwrite(site) and plan_in_place(site.problem, plan, target, settings)
+            lower = functools.partial(_lower, site, plan, shared)
+            lower_in_place = in_place and functools.partial(_lower_in_place, site, in_place, lower)
+            retarget(site.node, lower, lower_in_place or None)
+
+
+def _may_overwrite(site: ScatterSite) -> bool:
+    # Fresh zeros are better never stored than stored and then updated.
+    return site.base is not None and site.base.target is not torch.ops.aten.full.default
+
+
+def _copy_base(site: ScatterSite, lowered: Lowered) -> ir.TensorBox:
+    return lowering.clone(site.tensors(lowered).base)
+
+
+def _lower(site: ScatterSite, plan: ScatterPlan, shared: Shared, lowered: Lowered) -> ir.TensorBox:
+    operands = Operands(site, site.tensors(lowered))
+    if plan.direct:
+        table = stored(operands.lazy_output(operands.base), operands.layout())
+        return atomics.add_directly(operands, plan, table)
+    if plan.strategy in ("atomics", "private"):
+        return atomics.add_through_accumulators(operands, plan)
+
+    if V.graph not in shared:
+        ordering = order_stably(operands, False) if plan.stable else order_by_counting(operands)
+        shared[V.graph] = Hoister(ordering)
+    if plan.strategy == "count":
+        report.record(site.node, "segment_lengths", plan.reason)
+        return segments.count_segments(operands, shared[V.graph].ordering)
+    return segments.sum_segments(operands, plan, shared[V.graph])
+
+
+def _lower_in_place(
+    site: ScatterSite, plan: ScatterPlan, otherwise: Any, lowered: Lowered
+) -> ir.TensorBox:
+    table = lowered(site.base)
+    if not _is_plain_storage(table):
+        return otherwise(lowered)
+    ir.as_storage_and_layout(table, freeze=True)
+    # Stores whatever still wants the old values. It must come before any loader is made.
+    V.graph.mark_buffer_mutated(table.get_name())
+
+    def detached(tensor: ir.TensorBox) -> ir.TensorBox:
+        reads_table = table.get_name() in tensor.get_read_names()
+        return stored(lowering.clone(tensor)) if reads_table else tensor
+
+    _, indices, source = tensors = site.tensors(lowered)
+    indices, source = tree_map_only(ir.TensorBox, detached, (indices, source))
+    operands = Operands(site, tensors._replace(indices=indices, source=source))
+    if plan.direct:
+        return atomics.add_directly(operands, plan, table)
+    return segments.sum_segments(operands, plan, Hoister(order_stably(operands, True)), table)
+
+
+def _is_plain_storage(tensor: ir.TensorBox) -> bool:
+    """Stored already, with an address of its own for each element."""
+    if not ir.is_storage_and_layout(tensor):
+        return False
+    _, layout = ir.as_storage_and_layout(tensor, freeze=False)
+    pairs = zip(layout.size, layout.stride, strict=True)
+    return not any(stride == 0 and size != 1 for size, stride in pairs)

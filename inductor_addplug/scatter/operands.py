@@ -1,0 +1,116 @@
+"""A site's tensors, read by entry, row and column."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.virtualized import V, ops
+
+from ..inductor.buffers import pointwise, reader
+from ..inductor.launch import Producer, Space, dense_layout
+from ..inductor.sizes import Digits, Expr, fold, product, unfold
+from .problem import ScatterSite, Tensors
+from .reduction import Reduction
+
+
+class Operands:
+    def __init__(self, site: ScatterSite, tensors: Tensors) -> None:
+        self.site, self.reduction = site, Reduction(site.problem)
+        self.device, self.dtype = site.output.device, site.output.dtype
+        self.shape = ir.convert_shape_to_inductor(site.shape)
+        self.frame = ir.convert_shape_to_inductor(site.frame)
+        self.row_extents = [self.shape[axis] for axis in site.rows]
+        self.column_extents = [self.shape[axis] for axis in site.columns]
+        self.entry_extents = [self.frame[axis] for axis in site.entry_axes]
+        self.rows, self.width = product(self.row_extents), product(self.column_extents)
+        self.entries = product(self.entry_extents)
+        self._base = _broadcasting(tensors.base)
+        self._source = _broadcasting(tensors.source)
+        self._indices = [_broadcasting(index) for index in tensors.indices]
+
+    def row(self, entry: Expr) -> Any:
+        """The row that an entry goes to, or -1 if an index is out of range."""
+        point = self._frame_point(entry, 0)
+        zero, valid = ops.constant(0, torch.int64), ops.constant(True, torch.bool)
+        places = {a: ops.index_expr(point[f], torch.int64) for a, f in self.site.follows.items()}
+        for index, load in zip(self.site.indices, self._indices, strict=True):
+            extent = ops.index_expr(self.shape[index.axis], torch.int64)
+            place = ops.to_dtype(load(point[: index.end]), torch.int64)
+            if self.site.wraps:
+                place = ops.where(ops.lt(place, zero), ops.add(place, extent), place)
+            inside = ops.logical_and(ops.ge(place, zero), ops.lt(place, extent))
+            valid, places[index.axis] = ops.logical_and(valid, inside), place
+        row = places[self.site.rows[0]]
+        for axis in self.site.rows[1:]:
+            row = ops.add(ops.mul(row, ops.index_expr(self.shape[axis], torch.int64)), places[axis])
+        return ops.where(valid, row, ops.constant(-1, torch.int64))
+
+    def row_producer(self) -> Producer:
+        return Producer(self.row, [self.entries], torch.int64)
+
+    def message(self, entry: Expr, column: Expr) -> Any:
+        return self.reduction.lift(self._source(self._frame_point(entry, column)))
+
+    def base(self, row: Expr, column: Expr) -> Any:
+        return self._base(self.output_point(row, column))
+
+    def output_point(self, row: Expr, column: Expr) -> list[Expr]:
+        places = dict(zip(self.site.rows, unfold(row, self.row_extents), strict=True))
+        places |= zip(self.site.columns, unfold(column, self.column_extents), strict=True)
+        return [places[axis] for axis in range(len(self.shape))]
+
+    def offsets_in(self, tensor: ir.IRNode) -> Callable[[Expr, Expr], Expr]:
+        """Addresses in a stored tensor of the output's shape."""
+        locate, rank = tensor.make_indexer(), len(tensor.get_size())
+        extents = self.rows, self.width
+
+        def offset(row: Expr, column: Expr) -> Expr:
+            address = sympy.sympify(locate(self.output_point(row, column)[:rank]))
+            ranges = dict(zip((row, column), extents, strict=True))
+            return V.graph.sizevars.simplify_with_ranges(address, ranges)
+
+        return offset
+
+    def layout(self) -> ir.FixedLayout:
+        rank = self.site.output.ndim
+        return dense_layout(self.device, self.dtype, self.shape[:rank], self.site.order[:rank])
+
+    def space(self) -> Space:
+        def digits(row: Expr, column: Expr) -> Digits:
+            if self.site.problem.rows_contiguous:
+                return [(row, self.rows), (column, self.width)]
+            point = self.output_point(row, column)
+            return [(point[axis], self.shape[axis]) for axis in self.site.order]
+
+        return Space([self.rows, self.width], digits)
+
+    def lazy_output(self, load: Callable[[Expr, Expr], Any]) -> ir.TensorBox:
+        """A lazy tensor of the output's shape, from its value at each row and column."""
+
+        def load_point(*point: Expr) -> Any:
+            point = point or (0,)
+            row = fold([point[axis] for axis in self.site.rows], self.row_extents)
+            column = fold([point[axis] for axis in self.site.columns], self.column_extents)
+            return load(row, column)
+
+        return pointwise(load_point, self.shape[: self.site.output.ndim], self.dtype, self.device)
+
+    def _frame_point(self, entry: Expr, column: Expr) -> list[Expr]:
+        site = self.site
+        places = dict(zip(site.entry_axes, unfold(entry, self.entry_extents), strict=True))
+        along_columns = [site.follows[axis] for axis in site.columns]
+        places |= zip(along_columns, unfold(column, self.column_extents), strict=True)
+        return [places[axis] for axis in range(len(self.frame))]
+
+
+def _broadcasting(tensor: ir.IRNode) -> Callable[[Sequence[Expr]], Any]:
+    """Reads the tensor at a point whose last axes line up with its own."""
+    load, sizes = reader(tensor), tensor.get_size()
+
+    def read(point: Sequence[Expr]) -> Any:
+        aligned = [*[0] * len(sizes), *point][len(point) :]
+        return load(*(0 if size == 1 else at for at, size in zip(aligned, sizes, strict=True)))
+
+    return read

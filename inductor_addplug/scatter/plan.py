@@ -1,0 +1,203 @@
+"""How to run the scatters that share an index. Pure: no tensor and no compiler is touched."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from ..nodes import accumulator_type
+from ..settings import Settings
+from ..target import VECTOR_BYTES, WARP, Target
+from ..tiles import Config, candidates, ceil_pow2, clamp, floor_pow2
+from .problem import ScatterProblem
+
+# Measured on an H200, in microseconds. They only rank strategies, so their ratios matter.
+_LAUNCH = 5.0  # with the host's share
+_BYTE = 1 / 4e6
+_ATOMIC_SECTOR = 15e-6  # one request for up to 32 bytes
+_ATOMIC_ENTRY = 8e-6
+_SEGMENT_ENTRY = 20e-6
+_ORDER_ENTRY = 43e-6
+_ORDER_LAUNCHES = 4
+
+_SECTOR_BYTES = 32
+_LINE_BYTES = 128
+_CHEAP_REPLICA_CELLS = 2**19  # filling and summing this many costs about a launch
+_CACHED_REPLICA_BYTES = 24 * 2**20
+_PRIVATE_CELLS, _PRIVATE_LANES, _PRIVATE_STEPS = 2**22, 8192, 1024
+_LARGE_ENTRIES = 2**15
+
+
+@dataclass(frozen=True)
+class ScatterPlan:
+    strategy: Literal["segments", "count", "atomics", "private"]
+    reason: str
+    # Segments and counts.
+    stable: bool = False  # entries of a row keep their order
+    touched_rows_only: bool = False
+    # Atomics.
+    replicas: int = 1
+    direct: bool = False  # they go to the result itself, not to an accumulator
+    # Whether the measures that pay only on large inputs are taken.
+    large: bool = True
+    tune: bool = True
+
+
+def plan_scatters(
+    problems: Sequence[ScatterProblem], target: Target, settings: Settings
+) -> list[ScatterPlan]:
+    """One plan for each problem. They all have the same rows and entries."""
+    launch = 0.0 if settings.force else _LAUNCH
+    unordered = [_plan_unordered(problem, target, settings) for problem in problems]
+    savings = [
+        _atomics_time(problem, plan, launch) - _segments_time(problem, launch) if plan else None
+        for problem, plan in zip(problems, unordered, strict=True)
+    ]
+    ordering_time = _ORDER_LAUNCHES * launch + problems[0].entries * _ORDER_ENTRY
+    ordered = None in savings or sum(max(saving or 0, 0) for saving in savings) > ordering_time
+    return [
+        plan
+        if plan and saving is not None and (saving <= 0 or not ordered)
+        else _plan_ordered(problem, target, settings)
+        for problem, plan, saving in zip(problems, unordered, savings, strict=True)
+    ]
+
+
+def plan_in_place(
+    problem: ScatterProblem, otherwise: ScatterPlan, target: Target, settings: Settings
+) -> ScatterPlan | None:
+    """The plan to use if the base may be overwritten, where that is better."""
+    if otherwise.direct:
+        return otherwise
+    is_large_table = settings.force or problem.rows * problem.width >= 2**22
+    if not is_large_table or 4 * problem.entries > problem.rows:
+        return None
+    reason = "few entries for a large table, which is updated in place"
+    large = _is_large(problem, settings)
+    if _adds_directly(problem) and not _order_matters(problem, target):
+        return ScatterPlan("atomics", reason, direct=True, large=large)
+    return ScatterPlan(
+        "segments", reason, stable=True, touched_rows_only=True, large=large, tune=False
+    )
+
+
+def _plan_ordered(problem: ScatterProblem, target: Target, settings: Settings) -> ScatterPlan:
+    if _only_counts(problem):
+        reason = "it counts the entries of an ordering"
+        return ScatterPlan("count", reason, stable=target.deterministic)
+    large = _is_large(problem, settings)
+    return ScatterPlan(
+        "segments",
+        "the order of the sum must repeat"
+        if _order_matters(problem, target)
+        else "ordering the entries costs less than atomics",
+        stable=target.deterministic,
+        large=large,
+        tune=large and not target.deterministic,
+    )
+
+
+def _plan_unordered(
+    problem: ScatterProblem, target: Target, settings: Settings
+) -> ScatterPlan | None:
+    cells = problem.rows * problem.width
+    if _order_matters(problem, target):
+        lanes = floor_pow2(min(_PRIVATE_CELLS // cells, problem.entries // 16, _PRIVATE_LANES))
+        fits = problem.fixed_output and problem.width < WARP and lanes >= WARP
+        if not fits or problem.entries > lanes * _PRIVATE_STEPS:
+            return None
+        return ScatterPlan("private", "few bins, and the sums must repeat", replicas=lanes)
+
+    large = _is_large(problem, settings)
+    replicas = _replicas(problem) if large else 1
+    # Three columns take three requests, but one if they are padded to four.
+    vectorises = problem.rows_contiguous and (problem.width <= 2 or problem.width % 4 == 0)
+    direct = replicas == 1 and _adds_directly(problem) and (vectorises or not large)
+    reason = "few, contended bins" if replicas > 4 else "atomics cost less than ordering the entries"
+    return ScatterPlan("atomics", reason, replicas=replicas, direct=direct, large=large)
+
+
+def _replicas(problem: ScatterProblem) -> int:
+    """Copies of the accumulator, which spread the requests for a popular row."""
+    cells = problem.rows * problem.width
+    wanted = _CHEAP_REPLICA_CELLS // cells
+    # A hub in a row of a sector or more holds up its cache slice for long.
+    if problem.width >= 4 and 4 * 4 * cells <= _CACHED_REPLICA_BYTES:
+        wanted = max(wanted, 4)
+    most = 2048 if problem.fixed_output else 4  # workspace must stay in proportion as rows grow
+    return floor_pow2(min(wanted, most, problem.entries // (3 * problem.rows)))
+
+
+def _is_large(problem: ScatterProblem, settings: Settings) -> bool:
+    return settings.force or problem.entries >= _LARGE_ENTRIES
+
+
+def _order_matters(problem: ScatterProblem, target: Target) -> bool:
+    rounds = problem.dtype.is_floating_point and problem.combiner in ("sum", "mean")
+    return target.deterministic and rounds
+
+
+def _adds_directly(problem: ScatterProblem) -> bool:
+    is_plain_sum = problem.combiner == "sum" and problem.include_self
+    return is_plain_sum and problem.dtype == accumulator_type(problem.dtype)
+
+
+def _only_counts(problem: ScatterProblem) -> bool:
+    return problem.counts and problem.combiner == "sum" and problem.dtype != torch.bool
+
+
+def _atomics_time(problem: ScatterProblem, plan: ScatterPlan, launch: float) -> float:
+    row_bytes = problem.width * accumulator_type(problem.dtype).itemsize
+    sectors = -(-row_bytes // _SECTOR_BYTES)
+    extra_passes = 0 if plan.direct else 2 * plan.replicas
+    return (
+        (2 if plan.direct else 3) * launch
+        + problem.entries * (_ATOMIC_ENTRY + sectors * _ATOMIC_SECTOR)
+        + problem.rows * row_bytes * extra_passes * _BYTE
+    )
+
+
+def _segments_time(problem: ScatterProblem, launch: float) -> float:
+    if _only_counts(problem):
+        return launch
+    row_bytes = problem.width * problem.dtype.itemsize
+    fetched = max(row_bytes, _SECTOR_BYTES * (1 if problem.rows_contiguous else problem.width))
+    launches = 1 + len(span_fans(problem.entries))
+    return launches * launch + problem.entries * max(_SEGMENT_ENTRY, fetched * _BYTE)
+
+
+def span_fans(entries: int) -> tuple[int, ...]:
+    """How many items of each level make one span of the next, so that no row is long to sum."""
+    if entries <= 64:
+        return ()
+    return (32,) if entries <= 4096 else (32, 64)
+
+
+def counter_replicas(problem: ScatterProblem) -> int:
+    return floor_pow2(min(problem.entries // (3 * problem.rows), 16 if problem.fixed_output else 4))
+
+
+def segment_tiles(width: int, itemsize: int, gathers: bool, tune: bool) -> list[Config]:
+    """A group of lanes sums one row, sixteen bytes a lane.
+
+    Where rows are gathered from a table, one cache line of columns at a time keeps that slice
+    of the table in L2. Where each row is read once, long runs suit DRAM.
+    """
+    vector = max(VECTOR_BYTES // itemsize, 1)
+
+    def tile(row_bytes: int, warps: int) -> Config:
+        columns = min(ceil_pow2(width), row_bytes // itemsize, WARP * 8)
+        lanes = max(columns // min(vector, width & -width), 1)
+        return {"ROWS": max(warps * WARP // lanes, 1), "COLUMNS": columns, "num_warps": warps}
+
+    if gathers:
+        shapes = [(_LINE_BYTES, 2), (_LINE_BYTES, 1), (2 * _LINE_BYTES, 2), (4 * _LINE_BYTES, 2)]
+    else:
+        shapes = [(4 * _LINE_BYTES, 2), (4 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 4)]
+    return candidates([tile(*shape) for shape in shapes], tune)
+
+
+def atomic_tile(width: int) -> Config:
+    columns = min(ceil_pow2(width), 32)
+    return {"ENTRIES": clamp(1024 // columns, 32, 256), "COLUMNS": columns, "num_warps": 4}

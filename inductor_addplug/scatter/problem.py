@@ -1,0 +1,122 @@
+"""The one form to which every spelling of a scatter is brought."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from ..inductor.sizes import estimate_product, is_empty, memory_order
+from ..inductor.twins import Lowered
+from ..nodes import value
+
+Combiner = Literal["sum", "mean", "amax", "amin"]
+
+
+@dataclass(frozen=True)
+class ScatterProblem:
+    """All that a plan needs. Sizes are those of this compilation, and may change later."""
+
+    rows: int
+    entries: int
+    width: int
+    dtype: torch.dtype
+    combiner: Combiner = "sum"
+    include_self: bool = True
+    rows_contiguous: bool = True  # the columns of a row are neighbours in the output's memory
+    fixed_output: bool = True  # `rows` and `width` cannot change
+    counts: bool = False  # every entry has the same finite value
+
+
+class Index(NamedTuple):
+    """An index tensor. Its axes line up with those of the frame that end at `end`."""
+
+    axis: int  # of the output
+    end: int
+    identity: Hashable  # equal for tensors that are known to hold the same values
+
+
+class Tensors(NamedTuple):
+    base: Any
+    indices: list[Any]
+    source: Any  # lines up with the frame's last axes
+
+
+@dataclass(frozen=True)
+class ScatterSite:
+    """A scatter node. The *frame* is the space that it iterates over, one value at each point.
+
+    Each axis of the output is either indexed or follows an axis of the frame. A following axis
+    along which no index varies is a column axis. All other axes fold into the row, and all other
+    axes of the frame into the entry.
+    """
+
+    node: Node
+    frame: tuple[Any, ...]
+    indices: tuple[Index, ...]
+    follows: Mapping[int, int]
+    column_axes: frozenset[int]
+    tensors: Callable[[Lowered], Tensors]
+    base: Node | None  # what an in-place update would overwrite
+    combiner: Combiner = "sum"
+    include_self: bool = True
+    wraps: bool = False  # a negative index counts from the end
+    counts: bool = False
+
+    @property
+    def output(self) -> torch.Tensor:
+        return value(self.node)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(self.output.shape) or (1,)
+
+    @cached_property
+    def order(self) -> tuple[int, ...]:
+        return memory_order(self.output) or (0,)
+
+    @property
+    def rows(self) -> list[int]:
+        return [axis for axis in self.order if axis not in self.column_axes]
+
+    @property
+    def columns(self) -> list[int]:
+        return [axis for axis in self.order if axis in self.column_axes]
+
+    @property
+    def entry_axes(self) -> list[int]:
+        along_columns = {self.follows[axis] for axis in self.column_axes}
+        return [axis for axis in range(len(self.frame)) if axis not in along_columns]
+
+    @property
+    def is_empty(self) -> bool:
+        return is_empty(self.frame)
+
+    @property
+    def destinations(self) -> Hashable:
+        """Equal for scatters that send each entry to the same row, and so can share an ordering."""
+        indexed = {index.axis: index.identity for index in self.indices}
+        entry_axes = self.entry_axes
+        parts = [
+            (str(self.shape[a]), indexed[a] if a in indexed else entry_axes.index(self.follows[a]))
+            for a in self.rows
+        ]
+        return tuple(parts), tuple(str(self.frame[axis]) for axis in entry_axes), self.wraps
+
+    @cached_property
+    def problem(self) -> ScatterProblem:
+        long_axes = [axis for axis in self.order if str(self.shape[axis]) != "1"]
+        are_columns = [axis in self.column_axes for axis in long_axes]
+        return ScatterProblem(
+            rows=estimate_product(self.shape[axis] for axis in self.rows),
+            entries=estimate_product(self.frame[axis] for axis in self.entry_axes),
+            width=estimate_product(self.shape[axis] for axis in self.columns),
+            dtype=self.output.dtype,
+            combiner=self.combiner,
+            include_self=self.include_self,
+            rows_contiguous=are_columns == sorted(are_columns),
+            fixed_output=all(isinstance(size, int) for size in self.shape),
+            counts=self.counts,
+        )

@@ -1,0 +1,133 @@
+"""Compiles for a GPU that is not there: Inductor's CUDA code, then each config to a binary.
+
+It must run in a process of its own, without the interpreter and without a device.
+"""
+
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import torch.utils._triton
+import triton
+from torch._dynamo.device_interface import CudaInterface
+from torch._inductor import scheduler
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from triton.backends.compiler import GPUTarget
+
+import inductor_addplug
+
+H100 = SimpleNamespace(
+    name="H100",
+    major=9,
+    minor=0,
+    multi_processor_count=132,
+    shared_memory_per_block_optin=232_448,
+    regs_per_multiprocessor=65_536,
+    max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
+    warp_size=32,
+    total_memory=80 << 30,
+    L2_cache_size=50 << 20,
+    gcnArchName="",
+)
+GPU = torch.device("cuda", 0)
+
+
+def pretend(card):
+    capability = 10 * card.major + card.minor
+    cores = card.multi_processor_count
+    properties = DeviceProperties("cuda", 0, cores, capability, card.major, 65_536, 2048, 1024, 32)
+    DeviceProperties.create = classmethod(lambda cls, device: properties)
+    torch.cuda.get_device_properties = lambda device=None: card
+    torch.cuda.get_device_capability = lambda device=None: (card.major, card.minor)
+    CudaInterface.get_device_properties = staticmethod(torch.cuda.get_device_properties)
+    CudaInterface.is_bf16_supported = staticmethod(lambda including_emulation=False: True)
+    torch.utils._triton.triton_hash_with_backend = lambda: "offline"
+    triton_helpers.set_driver_to_gpu = lambda: None
+    scheduler.has_triton = lambda: True
+
+
+class _Generated(BaseException):
+    pass
+
+
+def generate(fn, args, dynamic=False):
+    """The module that Inductor would load. `args` are meta tensors."""
+
+    def stop(graph):
+        raise _Generated(graph.codegen()[0].value)
+
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    metas = [mode.from_tensor(arg, static_shapes=not dynamic) for arg in args]
+    with mode:
+        # Python's indexing wants a CUDA context, so tracing happens on the meta device.
+        module = make_fx(fn, tracing_mode="symbolic" if dynamic else "real")(*metas)
+        fakes = [torch.empty_strided(m.shape, m.stride(), dtype=m.dtype, device=GPU) for m in metas]
+    for node in module.graph.nodes:
+        if "device" in node.kwargs:
+            node.kwargs = {**node.kwargs, "device": GPU}
+    module.recompile()
+    options = {"fx_graph_cache": False, "joint_graph_constant_folding": False}
+    try:
+        with (
+            patch.object(GraphLowering, "compile_to_module", stop),
+            torch._guards.tracing(torch._guards.TracingContext(mode)),
+        ):
+            compile_fx(module, fakes, config_patches=inductor_addplug.inductor_configs(options))
+    except _Generated as generated:
+        return generated.args[0]
+    raise AssertionError("no code was generated")
+
+
+def binaries(name, source):
+    """What each config of a kernel needs, and its accesses to global memory."""
+    tuner = getattr(PyCodeCache.load(source), name)
+    for config in tuner.configs:
+        meta = tuner._create_compile_meta(config)
+        kernel = triton.compile(
+            triton.compiler.ASTSource(tuner.fn, meta["signature"], meta["constants"], meta["configs"][0]),
+            target=GPUTarget("cuda", meta["cc"], 32),
+            options=tuner._create_compile_options(config, meta),
+        )
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(kernel.asm["cubin"])
+            cubin.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", cubin.name]
+            dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        accesses = re.findall(r"\b(LDGSTS|LDG|STG|REDG|ATOMG)\.E(\S*)", dump)
+        yield {
+            "config": {**config.kwargs, "num_warps": config.num_warps},
+            "shared": kernel.metadata.shared,
+            "registers": int(re.search(r"REG:(\d+)", dump)[1]),
+            "spills": len(re.findall(r"\bSTL\b", dump)),
+            "accesses": Counter(f"{kind.replace('GSTS', 'G')}{_bits(tail)}" for kind, tail in accesses),
+        }
+
+
+def _bits(modifiers):
+    if re.search(r"\.128|F32x4", modifiers):
+        return 128
+    width = re.search(r"\.[US]?(8|16|64)\b", modifiers)
+    return int(width[1]) if width else 32
+
+
+def describe(fn, args, dynamic=False):
+    code = generate(fn, args, dynamic)
+    sources = re.findall(r"async_compile.triton\('(triton_addplug_\w+)', '''(.*?)'''", code, re.S)
+    calls = code[code.index("def call(") :]
+    return {
+        "launches": re.findall(r"(\w+)\.run\(", calls) + re.findall(r"= (torch\.ops\.[\w.]+)\(", calls),
+        "allocations": re.findall(r"empty_strided_cuda\(\((.*?)\)", calls),
+        "binaries": {name: list(binaries(name, source)) for name, source in sources},
+    }
