@@ -27,6 +27,8 @@ _LIBDEVICE = {
         )
     },
     "nearbyint": torch.round,
+    "ilogb": lambda x: torch.frexp(x).exponent - 1,
+    "ldexp": torch.ldexp,
 }
 
 
@@ -63,8 +65,8 @@ def _apply(function: Callable[..., torch.Tensor], *operands: Any) -> Any:
     tensors = [operand for operand in operands if isinstance(operand, tl.tensor)]
     values = [torch.tensor(o.handle.data if isinstance(o, tl.tensor) else o) for o in operands]
     result = function(*values).numpy()
-    if result.dtype == bool:
-        result_tensor = _tensor(result, tl.int1)
+    if result.dtype in (bool, np.int32):
+        result_tensor = _tensor(result, tl.int1 if result.dtype == bool else tl.int32)
     else:
         result_tensor = _tensor(result.astype(tensors[0].handle.data.dtype), tensors[0].dtype)
     is_block = any(tensor.type.is_block() for tensor in tensors)

@@ -31,12 +31,10 @@ def identity_of(combine: str, dtype: torch.dtype) -> Any:
     return torch.iinfo(dtype).max if combine == "min" else torch.iinfo(dtype).min
 
 
-def shifted(x: Tensor, dim: int, fill: Any) -> Tensor:
+def shifted(x: Tensor, dim: int, fill: Any, reverse: bool = False) -> Tensor:
     """`x` moved one step along `dim`, with `fill` in the place that opens."""
-    length = x.shape[dim]
-    front = fill if isinstance(fill, Tensor) else x.new_full((), fill)
-    front = front.expand(*x.shape[:dim], 1, *x.shape[dim + 1 :])
-    return torch.cat([front, x], dim).narrow(dim, 0, length)
+    padding = [0, 0] * (x.ndim - 1 - dim) + [int(not reverse), int(reverse)]
+    return torch.constant_pad_nd(x, padding, fill).narrow(dim, int(reverse), x.shape[dim])
 
 
 def scan_by_doubling(
@@ -65,10 +63,19 @@ def restarting(
 
 
 @torch.library.custom_op("addplug::scan", mutates_args=())
-def _scan(x: Tensor, dim: int, combine: str, gate: Tensor | None, starts: Tensor | None) -> Tensor:
-    """An inclusive scan by one of `JOINS`, or with "linear", `h[t] = gate[t] * h[t-1] + x[t]`.
+def _scan(
+    x: Tensor,
+    dim: int,
+    combine: str,
+    gate: Tensor | None,
+    starts: Tensor | None,
+    reverse: bool,
+    lagged: bool,
+) -> Tensor:
+    """An inclusive scan by one of `JOINS`, or with a gate, `h[t] = gate[t] * h[t-1] + x[t]`.
 
-    `gate` and `starts` have the shape of `x`, and `dim` is not negative.
+    `gate` and `starts` have the shape of `x`; if `lagged`, each step reads them one step back.
+    Direction and lag are arguments because autograd would save flipped and shifted copies.
     """
 
     def join(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
@@ -78,11 +85,11 @@ def _scan(x: Tensor, dim: int, combine: str, gate: Tensor | None, starts: Tensor
 
     wide = accumulator_type(x.dtype) if x.is_floating_point() else x.dtype
     xs = [tensor.to(wide) for tensor in (x, gate) if tensor is not None]
-    if starts is None:
-        result = scan_by_doubling(join, xs, dim)[0]
-    else:
-        result = scan_by_doubling(restarting(join), [*xs, starts], dim)[0]
-    return torch.empty_like(x).copy_(result)
+    xs += [] if starts is None else [starts]
+    xs = [tensor.flip(dim) if reverse else tensor for tensor in xs]
+    xs[1:] = [shifted(tensor, dim, 0) if lagged else tensor for tensor in xs[1:]]
+    result = scan_by_doubling(join if starts is None else restarting(join), xs, dim)[0]
+    return torch.empty_like(x).copy_(result.flip(dim) if reverse else result)
 
 
 scan = torch.ops.addplug.scan.default
@@ -90,74 +97,41 @@ _scan.register_fake(lambda x, *_: torch.empty_like(x))
 
 
 def _save_scan(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, ctx.dim, ctx.combine, gate, starts = inputs
+    x, ctx.dim, ctx.combine, gate, starts, ctx.reverse, ctx.lagged = inputs
     ctx.save_for_backward(x, gate, starts, output)
 
 
 def _scan_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Each step is `y[t] = f(y[t-1], x[t])`, so its gradient is a recurrence from the far end."""
+    if ctx.lagged:
+        raise RuntimeError("the gradient of a scan cannot be differentiated again")
     x, gate, starts, y = ctx.saved_tensors
-    grad_x, grad_gate = _scan_gradients(grad, x, y, ctx.dim, ctx.combine, gate, starts)
-    return grad_x, None, None, grad_gate, None
+    wide = accumulator_type(x.dtype)
+    fill = identity_of(ctx.combine, wide)
+    previous = shifted(y, ctx.dim, fill, ctx.reverse)
+    if starts is not None:
+        previous = previous.masked_fill(starts, fill)
+    by_previous, by_x = (gate, None) if gate is not None else _partials(ctx.combine, previous, x, y)
+    total = scan(grad.to(wide), ctx.dim, "sum", by_previous, starts, not ctx.reverse, True)
+    grad_x = (total if by_x is None else total * by_x).to(x.dtype)
+    grad_gate = None if gate is None else (total * previous).to(gate.dtype)
+    return grad_x, None, None, grad_gate, None, None, None
 
 
 _scan.register_autograd(_scan_backward, setup_context=_save_scan)
 
 
-def _scan_gradients(
-    grad: Tensor,
-    x: Tensor,
-    y: Tensor,
-    dim: int,
-    combine: str,
-    gate: Tensor | None,
-    starts: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
-    """Each step is `y[t] = f(y[t-1], x[t])`, so its gradient is a recurrence from the far end."""
-    wide = accumulator_type(x.dtype)
-    fill = 0 if gate is not None else identity_of(combine, wide)
-    previous = shifted(y.to(wide), dim, fill)
-    if starts is not None:
-        previous = previous.masked_fill(starts, fill)
-    by_previous, by_x = _partials(combine, previous, x.to(wide), y.to(wide), gate)
-
-    def backwards(tensor: Tensor | None, fill: Any) -> Tensor | None:
-        return None if tensor is None else shifted(tensor.flip(dim), dim, fill)
-
-    carried = "sum" if by_previous is None else "linear"
-    total = scan(
-        grad.to(wide).flip(dim), dim, carried, backwards(by_previous, 0), backwards(starts, False)
-    ).flip(dim)
-    grad_gate = None if gate is None else (total * previous).to(gate.dtype)
-    return (total if by_x is None else total * by_x).to(x.dtype), grad_gate
-
-
-def _partials(
-    combine: str, previous: Tensor, x: Tensor, y: Tensor, gate: Tensor | None
-) -> tuple[Tensor | None, Tensor | None]:
+def _partials(combine: str, previous: Tensor, x: Tensor, y: Tensor) -> tuple[Any, Any]:
     """Of one step's result by the previous result and by `x`. None stands for one."""
-    if combine == "sum" or gate is not None:
-        return gate if gate is None else gate.to(x.dtype), None
+    if combine == "sum":
+        return None, None
     if combine == "prod":
         return x, previous
     if combine == "logsumexp":
-        level = y.masked_fill(y == -math.inf, 0)
+        level = y.to(accumulator_type(y.dtype)).masked_fill(y == -math.inf, 0)
         return (previous - level).exp(), (x - level).exp()
     wins = (x >= previous if combine == "max" else x <= previous) | x.isnan()
-    return (~wins).to(x.dtype), wins.to(x.dtype)
-
-
-class _Cumprod(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int) -> Tensor:
-        y = x.cumprod(dim)
-        ctx.dim = dim
-        ctx.save_for_backward(x, y)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        x, y = ctx.saved_tensors
-        return _scan_gradients(grad, x, y, ctx.dim, "prod", None, None)[0], None
+    return (~wins).to(x.dtype), wins
 
 
 torch.library.define("addplug::cumprod", "(Tensor x, int dim, ScalarType dtype) -> Tensor")
@@ -166,7 +140,7 @@ torch.library.define("addplug::cumprod", "(Tensor x, int dim, ScalarType dtype) 
 @torch.library.impl("addplug::cumprod", "CompositeImplicitAutograd")
 def _cumprod(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     """`cumprod`, whose gradient is one scan and exact where `x` has zeros."""
-    return _Cumprod.apply(x.to(dtype), dim % x.ndim)
+    return scan(x.to(dtype), dim % x.ndim, "prod", None, None, False, False).contiguous()
 
 
 cumprod = torch.ops.addplug.cumprod.default

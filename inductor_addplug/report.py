@@ -62,20 +62,20 @@ def collecting() -> Iterator[Report]:
 
 
 def is_watched() -> bool:
-    return _collector.get() is not None or log.isEnabledFor(logging.INFO)
+    return _collector.get() is not None or _is_logged()
+
+
+def _is_logged() -> bool:
+    # The logger's own level, so that a verbose root logger does not turn the caches off.
+    return logging.NOTSET < log.level <= logging.INFO
 
 
 def record(node: Node, template: str | None, reason: str, neighbours: Iterable[Node] = ()) -> None:
     fused = {op_name(other) for other in neighbours if other.op == "call_function" and other != node}
     site = Site(op_name(node), _source(node), template, reason, tuple(sorted(fused - _NOT_WORK)))
-    log.info(
-        "%s at %s: %s (%s)%s",
-        site.op,
-        _printable(site.source),
-        template or "left to stock",
-        reason,
-        f"; fused {', '.join(site.fused)}" if site.fused else "",
-    )
+    if _is_logged():
+        outcome = f"{template}, with {', '.join(site.fused) or 'nothing'}" if template else "stock"
+        log.info("%s at %s: %s (%s)", site.op, _printable(site.source), outcome, reason)
     if (report := _collector.get()) is not None:
         report.sites.append(site)
 

@@ -109,6 +109,7 @@ def test_cumprod_gradient_is_one_scan_and_exact_at_zeros():
     x = 1 + rand(4, 8300).double() / 200
     x[1, 17] = x[2, 0] = x[2, 900] = x[3, -1] = 0
     run = check(lambda x: x.cumprod(1), x, runs="row_walk", grad=True, slack=100)
+    assert len(run.templates) == 2
     assert len(run.kernels) <= 3
 
 

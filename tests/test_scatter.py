@@ -54,7 +54,7 @@ def test_one_graph_serves_every_index_pattern(width, template):
 
 @pytest.mark.parametrize("width", [1, 2, 5, 40, 130, 300])
 def test_widths(width):
-    check(propagate, *graph(23, 200, width), runs="sorted_segments" if width > 99 else "atomic_rows")
+    check(propagate, *graph(23, 200, width), runs="sorted_segments" if width > 9 else "atomic_rows")
 
 
 @pytest.mark.parametrize(("width", "template"), STRATEGIES)
@@ -216,7 +216,7 @@ def test_empty_index_gives_a_copy():
     def fn(base, index, rows):
         return add_rows(base, index, rows), base.scatter_add(0, index[:, None].expand_as(rows), rows)
 
-    check(fn, rand(5, 7), picks(5, 0), rand(0, 7), runs=None, grad=True)
+    check(fn, rand(5, 7), picks(5, 0), rand(0, 7), runs="flat_tiles", grad=True)  # the gradients' sum
 
 
 def test_one_element_is_finished_before_it_is_read():

@@ -17,7 +17,7 @@ def check_path(template, fn, *args, **kwargs):
 @both_paths
 @pytest.mark.parametrize("dim", [0, 1, -1])
 def test_index_add_along_any_dim(template, dim):
-    shape = [4, 6, 5]
+    shape = [4, 3, 2]
     base = rand(*shape)
     shape[dim] = 9
     index = picks(base.shape[dim], 9, dtype=torch.int32)
@@ -72,13 +72,13 @@ def test_scatter_with_reduce_add():
 
 
 PUTS = {
-    "negative": lambda: ((picks(5, 9) - 5,), rand(9, 6, 7)),
-    "two_dim_index": lambda: ((picks(5, 2, 4),), rand(2, 4, 6, 7)),
-    "leading_none": lambda: ((None, picks(6, 9), picks(7, 9)), rand(5, 9)),
-    "apart": lambda: ((picks(5, 9), None, picks(7, 9) - 3), rand(9, 6)),
-    "broadcast_indices": lambda: ((picks(5, 3, 1), picks(6, 4)), rand(3, 4, 7)),
-    "broadcast_values": lambda: ((picks(5, 9),), rand(6, 1)),
-    "scalar_value": lambda: ((picks(5, 9), picks(6), picks(7, 9)), rand()),
+    "negative": lambda: ((picks(5, 9) - 5,), rand(9, 3, 4)),
+    "two_dim_index": lambda: ((picks(5, 2, 4),), rand(2, 4, 3, 4)),
+    "leading_none": lambda: ((None, picks(3, 9), picks(4, 9)), rand(5, 9)),
+    "apart": lambda: ((picks(5, 9), None, picks(4, 9) - 3), rand(9, 3)),
+    "broadcast_indices": lambda: ((picks(5, 3, 1), picks(3, 4)), rand(3, 4, 4)),
+    "broadcast_values": lambda: ((picks(5, 9),), rand(3, 1)),
+    "scalar_value": lambda: ((picks(5, 9), picks(3), picks(4, 9)), rand()),
 }
 
 
@@ -88,7 +88,7 @@ def test_index_put(template, form):
     def fn(base, indices, values):
         return torch.ops.aten.index_put(base, list(indices), values, True)
 
-    check_path(template, fn, rand(5, 6, 7), *PUTS[form]())
+    check_path(template, fn, rand(5, 3, 4), *PUTS[form]())
 
 
 def test_booleans_accumulate_as_or():

@@ -6,12 +6,14 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import dependencies, ir
+from torch._inductor import dependencies, ir, lowering
 from torch._inductor.virtualized import V, ops
 from torch.utils._ordered_set import OrderedSet
 
 from .launch import Launch, Producer
 from .sizes import Expr, product
+
+stable_sort = lowering.fallback_handler(torch.ops.aten.sort.stable, add_to_fallback_set=False)
 
 
 class _FurtherOutput(ir.InputsKernel):

@@ -20,7 +20,9 @@ _INT32_REACH = 2**31 - 2**24  # leaves room for the last tile's overhang
 def estimate(size: Any) -> int:
     """The value at this compilation. It may steer speed, never correctness."""
     if isinstance(size, torch.SymInt):
-        return UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
+        if size.node.hint is not None:
+            return int(size.node.hint)
+        return int(min(size.node.shape_env.bound_sympy(size.node.expr).upper, UNKNOWN_SIZE))
     if isinstance(size, int):
         return size
     return int(V.graph.sizevars.optimization_hint(size, fallback=UNKNOWN_SIZE))

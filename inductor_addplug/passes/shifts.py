@@ -14,6 +14,7 @@ from torch._inductor import lowering
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .. import library
 from ..inductor.sizes import is_empty
 from ..inductor.twins import retarget
 from ..nodes import arguments, is_pointwise, uniform_value, value
@@ -27,7 +28,9 @@ _MOST_INLINED_PARTS = 3
 
 def absorb_shifts(scan: Node) -> Node:
     """The scan that stands in this one's place afterwards."""
-    while scan.target in _IDENTITIES and value(scan).ndim:
+    if scan.target is library.scan:
+        scan = _spell_out(scan)
+    while _identity(scan) is not None and value(scan).ndim:
         axis = arguments(scan)["dim"] % value(scan).ndim
         moved = _move_truncation(scan, axis) or _move_prefix(scan, axis)
         if moved is None:
@@ -47,6 +50,31 @@ def inline_concatenations(scan: Node) -> None:
             _inline(node)
         elif is_pointwise(node) or node.target in (aten.slice.Tensor, prims.rev.default):
             pending += node.all_input_nodes
+
+
+def _identity(scan: Node) -> Any:
+    if scan.target is library.scan and scan.args[3:5] == (None, None):
+        return library.identity_of(scan.args[2], value(scan).dtype)
+    return _IDENTITIES.get(scan.target)
+
+
+def _spell_out(scan: Node) -> Node:
+    """Our own operator's direction and lag, as the flips and pads that every scan understands."""
+    x, axis, combine, gate, starts, reverse, lagged = scan.args
+
+    def flip(node: Node) -> Node:
+        return call(scan, scan, prims.rev.default, node, [axis]) if reverse else node
+
+    def prepare(node: Node | None) -> Node | None:
+        if node is None or not lagged or is_empty(value(node).shape):
+            return node and flip(node)
+        padding = [0, 0] * (value(node).ndim - 1 - axis) + [1, -1]
+        return call(scan, scan, aten.constant_pad_nd.default, flip(node), padding, 0)
+
+    operands = flip(x), axis, combine, prepare(gate), prepare(starts), False, False
+    plain = call(scan, scan, library.scan, *operands)
+    replace(scan, flip(plain))
+    return plain
 
 
 def _is_simple_cat(cat: Node) -> bool:
@@ -81,7 +109,7 @@ def _keeps_start(node: Node, axis: int) -> bool:
 def _move_prefix(scan: Node, axis: int) -> Node | None:
     if len(scan.users) != 1:
         return None
-    (joined,), identity, dtype = scan.users, _IDENTITIES[scan.target], value(scan).dtype
+    (joined,), identity, dtype = scan.users, _identity(scan), value(scan).dtype
     is_cat = joined.target is aten.cat.default and _prepends(joined, scan, axis, identity)
     is_pad = joined.target is aten.constant_pad_nd.default and _pads_front(joined, axis, identity)
     if not (is_cat or is_pad):

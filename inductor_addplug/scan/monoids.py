@@ -51,7 +51,7 @@ def monoid_of(site: ScanSite, op: Any, args: Sequence[Any]) -> Monoid:
     if op is associative_scan_op:
         return _custom(*args)
     if op is library.scan:
-        x, _, combine, gate, starts = args
+        x, _, combine, gate, starts = args[:5]
         monoid = _named(x, combine) if gate is None else _recurrence(x, gate)
         return monoid if starts is None else _restarting(monoid, starts)
     x, combine = lowering.to_dtype(args[0], site.outputs[0].dtype), _COMBINES[op]

@@ -1,6 +1,6 @@
 """Each ATen spelling of a scan, read into a `ScanSite` together with what surrounds it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -43,34 +43,38 @@ def read(node: Node) -> ScanSite | Refusal:
     if node.target is aten.logcumsumexp.default and not inputs[0].is_floating_point():
         raise NotImplementedError(f"logcumsumexp is not implemented for {inputs[0].dtype}")
 
-    downstream = _reachable(node, lambda near: near.users)
-    flipped = any(n.target is prims.rev.default and axis in n.args[1] for n in downstream)
-    around = _reachable(node, _adjacent)
+    flipped = _is_flipped_later(node, axis)
+    around = islice(_surroundings(node), _NEIGHBOURHOOD)
     beside_reduction = any(_reduces(near, tuple(inputs[0].shape), axis) for near in around)
     # Beside its outputs, a state holds gates and flags.
     extra_words = 1 if node.target is associative_scan_op else len(inputs) - 1
     return ScanSite(node, inputs, outputs, axis, flipped, beside_reduction, extra_words)
 
 
-def _adjacent(node: Node) -> list[Node]:
-    sources = node.all_input_nodes
-    return [*node.users, *sources, *(user for source in sources for user in source.users)]
+def _is_flipped_later(node: Node, axis: int) -> bool:
+    queue = [(user, axis) for user in node.users]
+    for user, along in islice(queue, _NEIGHBOURHOOD):
+        if user.target is prims.rev.default and along in user.args[1]:
+            return True
+        if user.target is aten.permute.default:
+            axes = [a % len(user.args[1]) for a in user.args[1]]
+            queue += [(next_user, axes.index(along)) for next_user in user.users]
+        elif is_pointwise(user):
+            queue += [(next_user, along) for next_user in user.users]
+    return False
 
 
-def _reachable(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
-    """The nearest nodes that only pointwise nodes separate from `start`."""
-
-    def walk() -> Iterator[Node]:
-        seen, queue = {start}, [start]
-        for node in queue:
-            for near in neighbours(node):
-                if near not in seen:
-                    seen.add(near)
-                    yield near
-                    if is_pointwise(near):
-                        queue.append(near)
-
-    return islice(walk(), _NEIGHBOURHOOD)
+def _surroundings(start: Node) -> Iterator[Node]:
+    """Nodes that only pointwise nodes separate from `start` or its inputs, the nearest first."""
+    seen, queue = {start}, [start]
+    for node in queue:
+        sources = node.all_input_nodes
+        for near in (*node.users, *sources, *(user for s in sources for user in s.users)):
+            if near not in seen:
+                seen.add(near)
+                yield near
+                if is_pointwise(near):
+                    queue.append(near)
 
 
 def _reduces(node: Node, shape: tuple[Any, ...], axis: int) -> bool:

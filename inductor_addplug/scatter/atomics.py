@@ -54,8 +54,8 @@ def add_through_accumulators(operands: Operands, plan: ScatterPlan) -> ir.Tensor
         fan = min(replicas, 64)
         items = Producer(read, [replicas, cells], reduction.dtype)
         tile = {"ROWS": 1, "COLUMNS": WARP, "num_warps": 1}
-        read = sum_spans(items, fan, _always, reduction, tile, operands.device)
         replicas //= fan
+        read = sum_spans(items, replicas, fan, _always, reduction, tile, operands.device)
 
     def total(row: Expr, column: Expr) -> Any:
         parts = [read(replica, row * columns + column) for replica in range(replicas)]

@@ -7,7 +7,7 @@ import torch
 from torch._inductor import lowering
 from torch._inductor.virtualized import ops
 
-from ..inductor.buffers import pointwise, reader, stored
+from ..inductor.buffers import pointwise, reader, stable_sort, stored
 from ..nodes import accumulator_type
 from .problem import Tensors
 
@@ -25,7 +25,7 @@ def sum_gradient(given: Mapping[str, Any]) -> Tensors:
     bags_begun = reader(stored(lowering.searchsorted(offsets, positions, right=True)))
     read_grad, read_index, read_size = map(reader, (grad, indices, given["bag_size"]))
     read_weight = None if weights is None else reader(weights)
-    read_uses = reader(_uses(indices, given["num_weights"])) if given["scale_grad_by_freq"] else None
+    read_uses = reader(_uses(indices)) if given["scale_grad_by_freq"] else None
 
     def load(lookup: Any, column: Any) -> Any:
         number = ops.sub(bags_begun(lookup), ops.constant(1, torch.int64))
@@ -64,8 +64,8 @@ def _zeros(given: Mapping[str, Any]) -> Any:
     return lowering.full(shape, 0, dtype=grad.get_dtype(), device=grad.get_device())
 
 
-def _uses(indices: Any, table_rows: Any) -> Any:
+def _uses(indices: Any) -> Any:
     """For each lookup, how many lookups want the same row."""
-    kind = {"dtype": torch.int64, "device": indices.get_device()}
-    zeros, one = lowering.full([table_rows], 0, **kind), lowering.full([], 1, **kind)
-    return lowering.index(lowering.index_put(zeros, [indices], one, accumulate=True), [indices])
+    in_order, _ = stable_sort(indices, stable=True)
+    ends, starts = (lowering.searchsorted(in_order, indices, right=side) for side in (True, False))
+    return stored(lowering.sub(ends, starts))

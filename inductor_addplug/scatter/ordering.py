@@ -8,13 +8,11 @@ import torch
 from torch._inductor import lowering
 from torch._inductor.virtualized import V, ops
 
-from ..inductor.buffers import as_producer, emit, filled, pointwise, reader, stored
+from ..inductor.buffers import as_producer, emit, filled, pointwise, reader, stable_sort, stored
 from ..inductor.launch import Launch, Pointer, dense_layout
 from ..inductor.sizes import Expr, ceil_div, fits_int32
 from .operands import Operands
 from .plan import counter_replicas
-
-_stable_sort = lowering.fallback_handler(torch.ops.aten.sort.stable, add_to_fallback_set=False)
 
 _RANK_TILE = 128  # one warp, so that finding runs needs no barrier
 _SPREAD_CELLS = 2048
@@ -84,7 +82,7 @@ def order_stably(operands: Operands, touched_rows_only: bool) -> Ordering:
         producers={"row_of": operands.row_producer()},
         arrays={"keys": dense_layout(device, dtype, [entries])},
     )
-    keys, order = _stable_sort(*emit(launch, device), stable=True)
+    keys, order = stable_sort(*emit(launch, device), stable=True)
     key = reader(keys)
 
     def key_of_row(row: Expr) -> Any:

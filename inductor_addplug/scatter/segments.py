@@ -38,11 +38,12 @@ def sum_segments(
     itemsize = _narrowest_itemsize(levels[0], operands)
     tiles = segment_tiles(problem.width, itemsize, hoisted is not None, plan.tune)
     fans = span_fans(problem.entries)
+    spans = operands.entries
     for level, fan in enumerate(fans):
         in_one_row = _in_one_row(operands, ordering, math.prod(fans[: level + 1]))
-        spans = FloorDiv(levels[-1].extents[0], fan)
-        total = sum_spans(levels[-1], fan, in_one_row, reduction, tiles[0], operands.device)
-        levels.append(Producer(total, [spans, width], reduction.dtype))
+        spans = FloorDiv(spans, fan)
+        total = sum_spans(levels[-1], spans, fan, in_one_row, reduction, tiles[0], operands.device)
+        levels.append(Producer(total, [spans + 1, width], reduction.dtype))
 
     def by_segment(load: Load) -> Producer:
         return Producer(load, [ordering.segments], torch.int64)
@@ -93,6 +94,7 @@ def count_segments(operands: Operands, ordering: Ordering) -> ir.TensorBox:
 
 def sum_spans(
     items: Producer,
+    spans: Expr,
     fan: int,
     is_wanted: Load,
     reduction: Reduction,
@@ -100,16 +102,16 @@ def sum_spans(
     device: torch.device,
 ) -> Load:
     """Totals of `fan` neighbouring items each, by span and column. Unwanted ones stay unset."""
-    spans, width = FloorDiv(items.extents[0], fan), items.extents[1]
+    width = items.extents[1]
+    room = spans + 1  # Inductor mishandles an extent that may be zero
     launch = Launch(
         "span_totals",
         configs=lambda _: [tile],
         programs=lambda tile: _programs(spans, width, tile),
-        sizes={"spans": spans, "width": width, "FAN": fan, "cells": spans * width},
-        producers={"item": items, "is_wanted": Producer(is_wanted, [spans], torch.bool)},
+        sizes={"spans": spans, "width": width, "FAN": fan},
+        producers={"item": items, "is_wanted": Producer(is_wanted, [room], torch.bool)},
         functions=reduction.functions,
-        # One spare row, because Inductor would specialise on a size that can be zero.
-        arrays={"totals": dense_layout(device, reduction.dtype, [(spans + 1) * width])},
+        arrays={"totals": dense_layout(device, reduction.dtype, [room * width])},
         aligned=[width],
     )
     total = reader(*emit(launch, device))
