@@ -32,6 +32,7 @@ BAD_INDICES = {
     "past_the_end_counting": (add_rows, 9, 128, False),
     "past_the_end_sorting": (add_rows, 9, 128, True),
     "past_the_end_private": (add_rows, 9, 1, True),
+    "past_the_end_matching": (add_rows, 9, 2, False),
     "beyond_32_bits": (add_rows, 2**32 + 1, 128, False),
     "negative_scatter_add": (scatter_rows, -1, 128, False),
     "before_the_start_index_put": (put_rows, -10, 4, False),
@@ -42,10 +43,12 @@ BAD_INDICES = {
 
 def run_with_bad_index(name):
     fn, bad, width, deterministic = BAD_INDICES[name]
+    options = {"addplug.force": "matching" not in name}
+    options["assert_indirect_indexing"] = "gather" in name  # our own checks do not depend on it
     torch.use_deterministic_algorithms(deterministic)
     index = picks(4, 600)
     index[345] = bad
-    plugged(fn)(rand(9, width), index, rand(600, width)).cpu()
+    plugged(fn, options=options)(rand(9, width), index, rand(600, width)).cpu()
 
 
 @pytest.mark.parametrize("name", BAD_INDICES)

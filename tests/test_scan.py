@@ -6,11 +6,15 @@ from harness import DEVICE, DTYPES, check, compare, compilations, picks, plugged
 # A shape and an axis for each template.
 SHAPES = {
     "column_walk": ((2, 300, 24), 1),
-    "column_split": ((2100, 3), 0),
+    "column_chunks": ((4200, 3), 0),
     "row_walk": ((3, 2100), 1),
     "row_split": ((2, 33_001), 1),
 }
-every_template = pytest.mark.parametrize("template", SHAPES)
+every_template = pytest.mark.parametrize(
+    ("template", "shape", "dim"),
+    [(name.replace("chunks", "walk"), *form) for name, form in SHAPES.items()],
+    ids=SHAPES,
+)
 
 
 def associative_scan(combine, xs, dim):
@@ -26,11 +30,10 @@ def compose(early_gate, early_sum, gate, drive):
 
 @every_template
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_neighbours_fuse_forward_and_backward(template, dynamic):
-    shape, dim = SHAPES[template]
+def test_neighbours_fuse_forward_and_backward(template, shape, dim, dynamic):
     run = check(lambda x: (x * 2).cumsum(dim).sin(), rand(*shape).double(), runs=template, grad=True, dynamic=dynamic, slack=1000)
-    assert run.templates == [template] * 2
-    assert len(run.kernels) == (4 if "split" in template else 2)  # a split scan zeroes its board
+    # Where lanes are few, a launch before the scan totals chunks or zeroes the board.
+    assert len(run.kernels) == (4 if shape[dim] > 4000 else 2)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -58,29 +61,25 @@ def test_the_cumsum_of_a_constant_keeps_its_dtype():
 
 
 @every_template
-def test_large_integers_are_exact(template):
-    shape, dim = SHAPES[template]
+def test_large_integers_are_exact(template, shape, dim):
     check(lambda n: n.cumsum(dim) + 1, rand(*shape, dtype=torch.int64), runs=template)
 
 
 @every_template
-def test_half_precision_is_carried_in_float32(template):
-    shape, dim = SHAPES[template]
+def test_half_precision_is_carried_in_float32(template, shape, dim):
     terms = torch.rand(shape, device=DEVICE).bfloat16()
     check(lambda s, p: (s.cumsum(dim), p.cumprod(dim)), terms, 1 + rand(*shape).bfloat16() / 256, runs=template)
 
 
 @every_template
-def test_nan_and_infinity_spread_only_forward(template):
-    shape, dim = SHAPES[template]
+def test_nan_and_infinity_spread_only_forward(template, shape, dim):
     x = rand(*shape)
     x.view(-1)[[x.numel() // 3, x.numel() - 7]] = torch.tensor([torch.inf, torch.nan], device=DEVICE)
     check(lambda x: x.cumsum(dim), x, runs=template)
 
 
 @every_template
-def test_extremes_break_ties_and_carry_nan_as_in_eager(template):
-    shape, dim = SHAPES[template]
+def test_extremes_break_ties_and_carry_nan_as_in_eager(template, shape, dim):
     x = picks(4, *shape).float()
     x.select(dim, 0).fill_(-torch.inf)
     x.view(-1)[[x.numel() // 3, x.numel() // 3 + 72]] = torch.nan
@@ -93,8 +92,7 @@ def test_the_last_maximum_receives_the_gradient():
 
 
 @every_template
-def test_logcumsumexp_with_masked_runs(template):
-    shape, dim = SHAPES[template]
+def test_logcumsumexp_with_masked_runs(template, shape, dim):
     x = rand(*shape) * 30
     x.narrow(dim, 0, 70).fill_(-torch.inf)
     x.narrow(dim, 150, 9).fill_(-torch.inf)
@@ -115,9 +113,7 @@ def test_cumprod_gradient_is_one_scan_and_exact_at_zeros():
 
 @every_template
 @pytest.mark.parametrize("reverse", [False, True])
-def test_a_custom_combine_keeps_its_operand_order(template, reverse):
-    shape, dim = SHAPES[template]
-
+def test_a_custom_combine_keeps_its_operand_order(template, shape, dim, reverse):
     def fn(gate, drive):
         xs = [x.flip(dim) if reverse else x for x in (gate, drive)]
         result = associative_scan(compose, xs, dim)[1]
@@ -138,11 +134,10 @@ def test_a_custom_combine_over_mixed_dtypes(dynamic):
     check(fn, rand(70, 6), picks(2**24, 70, 6, dtype=torch.int32), runs="column_walk", dynamic=dynamic)
 
 
-@pytest.mark.parametrize("length", [2, 7, 8, 9, 255, 256, 257, 2049])
-@pytest.mark.parametrize(("dim", "template"), [(0, "column"), (1, "row")])
+@pytest.mark.parametrize("length", [2, 7, 8, 9, 255, 256, 257, 4097])
+@pytest.mark.parametrize(("dim", "template"), [(0, "column_walk"), (1, "row_walk")])
 def test_lengths_round_a_tile_edge_in_both_directions(dim, template, length):
     x = rand(length, 5) if dim == 0 else rand(5, length)
-    template += "_split" if dim == 0 and length > 2048 else "_walk"
     check(lambda x: (x.cumsum(dim), x.flip(dim).cumsum(dim).flip(dim)), x, runs=template)
 
 
@@ -215,7 +210,7 @@ def test_a_length_that_depends_on_data():
 
     compiled = plugged(fn)
     runs = [compare(compiled, fn, (rand(90, 4), torch.arange(90, device=DEVICE) < n)) for n in (50, 0, 1)]
-    assert runs[0].templates == ["column_split"]
+    assert runs[0].templates == ["column_walk"]
 
 
 def test_nothing_to_combine():
@@ -228,9 +223,7 @@ def test_nothing_to_combine():
 
 
 @every_template
-def test_deterministic_bits_repeat(deterministic, template):
-    shape, dim = SHAPES[template]
-
+def test_deterministic_bits_repeat(deterministic, template, shape, dim):
     def fn(x):
         return x.cumsum(dim)
 

@@ -234,3 +234,19 @@ def test_one_row_gathered_back(width, template):
         return weight / totals.index_add(0, graph, weight)[graph]
 
     check(fn, rand(300, width), picks(1, 300), rand(1, width).abs(), runs=template)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize("width", [1, 70])
+def test_a_small_scatter_takes_one_launch(width, dtype):
+    def fn(base, index, rows):
+        spread = index[:, None].expand_as(rows)
+        return base.scatter_reduce(0, spread, rows, "mean", include_self=False).abs()
+
+    args = rand(9, width, dtype=dtype), picks(7, 100), rand(100, width, dtype=dtype)
+    assert len(check(fn, *args, runs="matching_entries", options={}).kernels) == 1
+
+
+def test_spans_are_listed_where_they_are_many(monkeypatch):
+    monkeypatch.setattr("inductor_addplug.scatter.segments.lists_spans", lambda spans: True)
+    check(add_rows, rand(7, WIDE), skewed(7, 700), rand(700, WIDE), runs="list_spans")

@@ -91,6 +91,7 @@ def _tiled_launch(plan: AddPlan, extents: Sequence[Expr]) -> dict[str, Any]:
             planes * ceil_div(rows, config["ROWS"]) * ceil_div(columns, config["COLUMNS"])
         ),
         "sizes": {"planes": planes, "rows": rows, "columns": columns},
+        "options": {"down_first": plan.down_first},
         "space": Space([planes, rows, columns], digits),
         "aligned": [columns] if axis is None else [rows, columns],
     }

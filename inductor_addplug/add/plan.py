@@ -20,6 +20,7 @@ class AddPlan:
     tiles: list[Config]
     long_rows: bool = False  # most flat tiles lie inside one row
     turned_axis: int | None = None  # the axis along which some operand runs, if not the last
+    down_first: bool = False  # consecutive programs move along that axis
 
 
 def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
@@ -43,9 +44,11 @@ def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
         return candidates(configs, tune)
 
     if (axis := _turned_axis(problem)) is not None:
-        shapes = (4096, 64, 8), (4096, 64, 4), (1024, 32, 4)
+        shapes = (4096, 64, 8), (4096, 32, 8), (2048, 32, 4), (8192, 64, 8)
         configs = tiles(*shapes, rows=problem.extents[axis])
-        return AddPlan("row_tiles", "its operands differ in layout", configs, turned_axis=axis)
+        # Finishing the shorter side first keeps both operands' DRAM pages together.
+        down_first = problem.extents[axis] < width
+        return AddPlan("row_tiles", "its operands differ in layout", configs, False, axis, down_first)
 
     if len(problem.extents) > 1 and width >= 16:
         has_gaps = width >= 64 and any(_has_gaps(access, width) for access in problem.accesses)

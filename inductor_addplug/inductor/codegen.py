@@ -110,6 +110,7 @@ class KernelWriter:
             "device": DeviceProperties.create(self.device),
             "constants": {signature[i].name: 1 for i in equal_1_arg_indices(signature)},
             "configs": [config_of(signature)],
+            "reset_to_zero": self._arguments(self._updated(starts_zeroed=True)),
             "launch_pdl": False,  # our kernels never wait on the one before
         }
         inductor_meta = self._inductor_meta()
@@ -171,14 +172,19 @@ class KernelWriter:
             ],
             "extra_launcher_args": [grid for grid in grids if grid.startswith("_")],
             # Tuning runs the kernel many times, on copies of these.
-            "mutated_arg_names": self._mutated_arguments(),
+            "mutated_arg_names": self._arguments(
+                [*self._updated(starts_zeroed=False), *self.kernel.mutations]
+            ),
             "optimize_mem": V.graph.is_inference or V.graph.is_backward,
         }
 
-    def _mutated_arguments(self) -> list[str]:
+    def _updated(self, starts_zeroed: bool) -> list[str]:
+        pointers = self.launch.updates.values()
+        return [p.tensor.get_name() for p in pointers if p.starts_zeroed == starts_zeroed]
+
+    def _arguments(self, names: Sequence[str]) -> list[str]:
+        """The parameters through which the kernel writes these buffers."""
         args, real_names = self.kernel.args, V.graph.scheduler.mutation_real_name
-        names = [pointer.tensor.get_name() for pointer in self.launch.updates.values()]
-        names += self.kernel.mutations
         written = {real_names.get(name, name) for name in names} - set(V.graph.removed_buffers)
         written &= {*args.output_buffers, *args.inplace_buffers}
         return sorted({args.output(name) for name in written})

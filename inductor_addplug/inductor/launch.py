@@ -38,6 +38,7 @@ class Producer:
         self, load: Callable[..., Any], extents: Sequence[Expr], dtype: torch.dtype
     ) -> None:
         self.extents, self.dtype = [sympy.sympify(extent) for extent in extents], dtype
+        self.load = load
         self.reads = freeze_reads(load, self.extents)
         (index,), ranges = dependencies.index_vars_no_squeeze(self.extents, prefix="q")
         self.body = LoopBody(lambda at: load(*at), [index], ranges, index, [])
@@ -57,6 +58,7 @@ class Pointer:
 
     tensor: ir.IRNode
     offset: Callable[..., Expr] | None = None
+    starts_zeroed: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,18 @@ from typing import Any
 
 import torch
 from torch._inductor import ir, lowering
-from torch._inductor.virtualized import ops
 from torch.fx import Node
 
 from .. import report
-from ..inductor.buffers import emit, filled, pointwise, reader
-from ..inductor.launch import Decision, Function, Launch, Pointer, Producer, Space, dense_layout
-from ..inductor.sizes import Digits, Expr, ceil_div, is_empty, product, unfold
+from ..inductor.buffers import pointwise
+from ..inductor.sizes import is_empty
 from ..inductor.stock_scan import UnsplitScan
 from ..inductor.twins import Lowered, retarget
 from ..nodes import ancestors, value
 from ..report import Refusal
 from ..settings import Settings
 from ..target import Target
-from ..tiles import Config
+from .launches import launch_scan
 from .monoids import Monoid, monoid_of, side_by_side
 from .plan import ScanPlan, plan_scan
 from .problem import ScanSite, problem_of
@@ -48,7 +46,7 @@ def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
         group = _take_group(waiting)
         plan = plan_scan(problem_of(group), target, settings)
         assert isinstance(plan, ScanPlan)
-        _retarget(group, functools.partial(_launch, plan))
+        _retarget(group, functools.partial(launch_scan, plan))
 
 
 def _take_group(waiting: list[ScanSite]) -> list[ScanSite]:
@@ -117,98 +115,3 @@ def _leave_to_stock(sites: Sequence[ScanSite], monoid: Monoid) -> list[ir.Tensor
     )
     pairs = zip(results, monoid.values, strict=True)
     return [lowering.to_dtype(result, value.output) for result, value in pairs if value.output]
-
-
-def _launch(plan: ScanPlan, sites: Sequence[ScanSite], monoid: Monoid) -> list[ir.TensorBox]:
-    """A reversed site is run as `flip(scan from the far end(flip(x)))`: the flips then cancel."""
-    site, values = sites[0], monoid.values
-    shape, device = ir.convert_shape_to_inductor(site.shape), site.outputs[0].device
-    place = site.order.index(site.axis)
-    lane_axes = [axis for axis in site.order if axis != site.axis]
-    lane_extents = [shape[axis] for axis in lane_axes]
-    outer, inner = product(lane_extents[:place]), product(lane_extents[place:])
-    lanes, length = outer * inner, shape[site.axis]
-
-    def mirrored(step: Expr) -> Expr:
-        return length - 1 - step if site.reverse else step
-
-    def producer(load: Any, dtype: torch.dtype) -> Producer:
-        def load_at(lane: Expr, step: Expr) -> Any:
-            before, after = unfold(lane, [outer, inner])
-            coordinates = unfold(before, lane_extents[:place]) + unfold(after, lane_extents[place:])
-            point = dict(zip(lane_axes, coordinates, strict=True)) | {site.axis: mirrored(step)}
-            return load(*(point[axis] for axis in range(len(shape))))
-
-        return Producer(load_at, [lanes, length], dtype)
-
-    def digits(lane: Expr, step: Expr) -> Digits:
-        before, after = unfold(lane, [outer, inner])
-        return [(before, outer), (step, length), (after, inner)]
-
-    def tiles_along(config: Config) -> Expr:
-        steps = config.get("STEPS") or config["STRIPS"] * plan.depth
-        return ceil_div(length, steps) if plan.split else 1
-
-    words = [(n, half) for n, value in enumerate(values) for half in range(value.dtype.itemsize // 4)]
-    sizes, updates = {"lanes": lanes, "length": length, "DEPTH": plan.depth}, {}
-    if plan.split:
-        sizes["slots"] = tiles_along(min(plan.tiles(0), key=_tile_length))
-        cells = 1 + len(words) * sizes["slots"] * lanes
-        updates["board"] = Pointer(filled(0, cells, torch.int64, device))
-    launch = Launch(
-        plan.template,
-        configs=plan.tiles,
-        programs=lambda config: ceil_div(lanes, config["LANES"]) * tiles_along(config),
-        sizes=sizes,
-        options={
-            "dtypes": [value.dtype for value in values],
-            "outputs": [number for number, value in enumerate(values) if value.output],
-            "words": words,
-            "commutes": monoid.commutes,
-            "reverse": site.reverse,
-            "depth": plan.depth,
-        },
-        producers={"inputs": [producer(value.load, value.dtype) for value in values]},
-        functions=_functions(monoid),
-        updates=updates,
-        results=[dense_layout(device, v.output, shape, site.order) for v in values if v.output],
-        space=Space([lanes, length], digits),
-        aligned=[length if inner == 1 else inner],
-        decisions=[Decision(member.node, plan.reason) for member in sites],
-    )
-
-    def flipped(result: ir.TensorBox) -> ir.TensorBox:
-        read_result, axis = reader(result), site.axis
-        return pointwise(
-            lambda *at: read_result(*at[:axis], mirrored(at[axis]), *at[axis + 1 :]),
-            shape,
-            result.get_dtype(),
-            device,
-        )
-
-    return [flipped(result) if site.reverse else result for result in emit(launch, device)]
-
-
-def _tile_length(config: Config) -> int:
-    return config.get("STEPS") or config["STRIPS"]
-
-
-def _functions(monoid: Monoid) -> dict[str, Function]:
-    dtypes, count = [value.dtype for value in monoid.values], len(monoid.values)
-
-    def identity() -> tuple[Any, ...]:
-        return tuple(ops.constant(value.identity, value.dtype) for value in monoid.values)
-
-    def combine(*states: Any) -> tuple[Any, ...]:
-        return tuple(monoid.combine(states[:count], states[count:]))
-
-    def combine_lagging(*states: Any) -> tuple[Any, ...]:
-        """On pairs of (all before the last element, the last), which makes a scan exclusive."""
-        before, last, then_before, then_last = (states[i * count :][:count] for i in range(4))
-        return (*monoid.combine(monoid.combine(before, last), then_before), *then_last)
-
-    return {
-        "identity": Function(identity, []),
-        "combine": Function(combine, dtypes * 2),
-        "combine_lagging": Function(combine_lagging, dtypes * 4),
-    }

@@ -1,5 +1,7 @@
 """What each scan combines: its values, how two states join, and the state that changes nothing."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,6 +31,11 @@ _COMBINES = {
     aten.cummin.default: "min",
 }
 _JOINS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+# A minimax fit of log1p(t) / t on [0, 1], with a relative error under 4e-8.
+_LOG1P_SERIES = (
+    *(1.0, -0.499996479, 0.333213206, -0.248571467, 0.191535869),
+    *(-0.137536556, 0.079202788, -0.0300647103, 0.00536455243),
+)
 
 
 @dataclass(frozen=True)
@@ -82,7 +89,8 @@ def _identity(combine: str, x: Any) -> float:
 def _named(x: Any, combine: str) -> Monoid:
     if x.get_dtype() == torch.bool and combine == "sum":  # a count could wrap to zero
         combine = "max"
-    join = _log_add_exp if combine == "logsumexp" else getattr(ops, _JOINS[combine])
+    log_add_exp = functools.partial(_log_add_exp, accumulator_type(x.get_dtype()))
+    join = log_add_exp if combine == "logsumexp" else getattr(ops, _JOINS[combine])
     return Monoid([_value(x, _identity(combine, x))], lambda a, b: [join(a[0], b[0])], True)
 
 
@@ -103,9 +111,18 @@ def _restarting(monoid: Monoid, starts: Any) -> Monoid:
     return Monoid([*monoid.values, replace(_value(starts, 0), output=None)], combine, False)
 
 
-def _log_add_exp(a: Any, b: Any) -> Any:
-    high, low = ops.maximum(a, b), ops.minimum(a, b)
-    return ops.where(ops.isinf(high), high, ops.add(high, ops.log1p(ops.exp(ops.sub(low, high)))))
+def _log_add_exp(dtype: torch.dtype, a: Any, b: Any) -> Any:
+    zero = ops.constant(0, dtype)
+    gap = ops.where(ops.eq(a, b), zero, ops.sub(a, b))  # equal infinities would give NaN
+    high, below = ops.where(ops.gt(gap, zero), a, b), ops.neg(ops.abs(gap))
+    if dtype == torch.float64:
+        return ops.add(high, ops.log1p(ops.exp(below)))
+    # The library's exp and log1p would make the scan four times slower than memory.
+    ratio = ops.exp2(ops.mul(below, ops.constant(math.log2(math.e), dtype)))
+    series = ops.constant(_LOG1P_SERIES[-1], dtype)
+    for coefficient in _LOG1P_SERIES[-2::-1]:
+        series = ops.add(ops.mul(series, ratio), ops.constant(coefficient, dtype))
+    return ops.add(high, ops.mul(series, ratio))
 
 
 def _extreme_and_place(x: Any, axis: int, extreme: str) -> Monoid:

@@ -11,6 +11,8 @@ from .problem import ScanProblem
 
 _SMALL_ELEMENTS, _SHORT_LENGTH = 2**16, 128
 _TUNED_ELEMENTS = 2**20
+CHUNK_UNIT = 1024  # a chunk is a multiple of this many steps, and so of every tile
+_MOST_CHUNKS = 512
 _WINDOW = 128  # tiles that look back to the same prefix; 128 beat 32 and 512 on an H200
 
 
@@ -19,10 +21,11 @@ class ScanPlan:
     template: str
     reason: str
     tiles: Callable[[int], list[Config]]  # given the bytes loaded for each element
-    split: bool = False
     # In the column templates, the consecutive steps that one thread scans on its own.
     # In the row templates, those that it loads at once.
     depth: int = 1
+    packed: bool = True  # a tile's lanes may span several values of `outer`
+    chunks: int = 1  # pieces of each lane that programs walk side by side
 
 
 def plan_scan(problem: ScanProblem, target: Target, settings: Settings) -> ScanPlan | Refusal:
@@ -55,10 +58,10 @@ def _plan_rows(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
     if problem.lanes < 2 * target.cores and problem.length > 4 * most:
         tiles = [
             {"LANES": 1, "STEPS": steps, "WINDOW": max(_WINDOW, warps * WARP), "num_warps": warps}
-            for steps, warps in ((most, 4), (most // 2, 4), (2 * most, 8))
+            for steps, warps in ((most, 4), (most // 2, 4), (most // 4, 4), (most // 2, 2))
         ]
         reason = "few, long rows"
-        return ScanPlan("row_split", reason, lambda _: candidates(tiles, tune), True, vector)
+        return ScanPlan("row_split", reason, lambda _: candidates(tiles, tune), vector)
 
     # Where the input or the output runs across the lanes, a tile must be wide both ways.
     fewest_lanes = 32 if problem.reads_across or problem.inner > 1 else 1
@@ -88,40 +91,35 @@ def _plan_columns(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
     vector = min(VECTOR_BYTES // itemsize, problem.inner & -problem.inner)
     depth = min(clamp(floor_pow2(96 // (problem.words * vector)), 2, 8), ceil_pow2(problem.length))
 
-    def tile(row_bytes: int, warps: int) -> Config:
+    packed = problem.inner * itemsize < 512 and problem.inner * itemsize % 128 != 0
+    widest = ceil_pow2(problem.lanes if packed else problem.inner)
+    lane_bytes = problem.lanes * itemsize
+
+    # Rows of a tile in bytes, warps and stages: the best on an H200 for each supply of lanes.
+    chunks, reason = 1, "its lanes lie side by side in memory"
+    if lane_bytes < 32 * target.cores and problem.length >= 4 * CHUNK_UNIT:
+        shapes, reason = [(128, 4, 3), (128, 4, 1), (128, 8, 1)], "few, long columns"
+        wanted = 4 * target.cores // -(-lane_bytes // 128)
+        chunks = floor_pow2(min(wanted, _MOST_CHUNKS // problem.words, problem.length // CHUNK_UNIT))
+    elif lane_bytes < 96 * target.cores:
+        shapes = [(64, 4, 4), (128, 4, 4), (64, 8, 1)]
+    elif lane_bytes < 2048 * target.cores:
+        shapes = [(128, 4, 4), (128, 8, 3), (64, 4, 4)]
+    else:
+        shapes = [(512, 1, 1), (512, 4, 1), (128, 4, 3)]
+
+    def tile(row_bytes: int, warps: int, stages: int, loaded: int) -> Config:
         cells = warps * WARP * vector  # one vector for each thread
-        strips = max(cells // min(row_bytes // itemsize, ceil_pow2(problem.lanes)), 1)
-        strips = min(strips, ceil_pow2(-(-problem.length // depth)))
-        lanes = min(cells // strips, ceil_pow2(problem.lanes))
-        return {"LANES": lanes, "STRIPS": strips, "num_warps": warps}
+        strips = max(cells // min(row_bytes // itemsize, widest), 1)
+        strips = min(strips, ceil_pow2(-(-problem.length // depth)), CHUNK_UNIT // depth)
+        lanes, steps = min(cells // strips, widest), strips * depth
+        stages = _stages(stages, lanes * steps * loaded, -(-problem.length // steps), target)
+        return {"LANES": lanes, "STRIPS": strips, "STAGES": stages, "num_warps": warps}
 
-    if problem.lanes * itemsize < 64 * target.cores // 2 and problem.length > 2048:
-        tiles = [
-            config | {"WINDOW": max(_WINDOW, config["num_warps"] * WARP // config["LANES"])}
-            for config in (tile(64, 8), tile(64, 4), tile(32, 4), tile(32, 8))
-        ]
-        reason = "few, long columns"
-        return ScanPlan("column_split", reason, lambda _: candidates(tiles, tune), True, depth)
+    def tiles(loaded: int) -> list[Config]:
+        return candidates([tile(*shape, loaded) for shape in shapes], tune)
 
-    # Rows of a tile in bytes, warps and stages: the best on an H200, for wide and narrow inputs.
-    shapes = [(128, 4, 4), (64, 4, 4), (64, 8, 1)]
-    if problem.lanes * itemsize < 128 * target.cores * 3 // 4:
-        shapes[:2] = shapes[1], shapes[0]
-    elif problem.lanes * itemsize >= 512 * 4 * target.cores:
-        shapes[1:] = (512, 4, 1), (128, 4, 1)
-
-    def staged(row_bytes: int, warps: int, stages: int, loaded: int) -> Config:
-        config = tile(row_bytes, warps)
-        steps = config["STRIPS"] * depth
-        rounds = -(-problem.length // steps)
-        return config | {"STAGES": _stages(stages, config["LANES"] * steps * loaded, rounds, target)}
-
-    return ScanPlan(
-        "column_walk",
-        "its lanes lie side by side in memory",
-        lambda loaded: candidates([staged(*shape, loaded) for shape in shapes], tune),
-        depth=depth,
-    )
+    return ScanPlan("column_walk", reason, tiles, depth, packed, chunks)
 
 
 def _stages(wanted: int, tile_bytes: int, rounds: int, target: Target) -> int:

@@ -14,7 +14,7 @@ from ..target import WARP
 from ..tiles import ceil_pow2
 from .operands import Operands
 from .plan import ScatterPlan, atomic_tile
-from .segments import sum_spans
+from .spans import Spans
 
 _INLINE_REPLICAS = 8  # the most that the finishing kernel reads for one element
 
@@ -49,13 +49,14 @@ def add_through_accumulators(operands: Operands, plan: ScatterPlan) -> ir.Tensor
     def read_accumulator(replica: Expr, cell: Expr) -> Any:
         return read_flat(replica * cells + cell)
 
-    read = read_accumulator
+    read: Any = read_accumulator
     while replicas > _INLINE_REPLICAS:
         fan = min(replicas, 64)
         items = Producer(read, [replicas, cells], reduction.dtype)
         tile = {"ROWS": 1, "COLUMNS": WARP, "num_warps": 1}
         replicas //= fan
-        read = sum_spans(items, replicas, fan, _always, reduction, tile, operands.device)
+        spans = Spans.among(replicas)
+        read = spans.totals(items, fan, reduction, tile, plan.cores, operands.device).load
 
     def total(row: Expr, column: Expr) -> Any:
         parts = [read(replica, row * columns + column) for replica in range(replicas)]
@@ -66,10 +67,6 @@ def add_through_accumulators(operands: Operands, plan: ScatterPlan) -> ir.Tensor
         return reduction.finish(total(row, column), count, operands.base(row, column))
 
     return stored(operands.lazy_output(result), operands.layout())
-
-
-def _always(span: Expr) -> Any:
-    return ops.constant(True, torch.bool)
 
 
 def _emit_atomics(
@@ -94,6 +91,7 @@ def _emit_atomics(
         sizes={"entries": entries, "width": width, "REPLICAS": plan.replicas},
         options={
             "atomic": "tl.atomic_max" if reduction.is_extreme else "tl.atomic_add",
+            "has_vector_atomic": reduction.dtype == torch.float32,
             "merges_runs": plan.large,
         },
         producers={

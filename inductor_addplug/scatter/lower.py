@@ -20,15 +20,16 @@ from ..report import Refusal
 from ..settings import Settings
 from ..target import Target
 from . import atomics, segments
-from .hoisting import Hoister
+from .matching import sum_by_matching
 from .operands import Operands
 from .ordering import order_by_counting, order_stably
 from .plan import ScatterPlan, plan_in_place, plan_scatters
 from .problem import ScatterSite
+from .segments import Sorted
 from .spellings import read
 
-# For each graph being lowered, the ordering of one index with the arrays hoisted along it.
-Shared = WeakKeyDictionary[Any, Hoister]
+# For each graph being lowered, the ordering of one index.
+Shared = WeakKeyDictionary[Any, Sorted]
 
 
 def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
@@ -66,6 +67,8 @@ def _copy_base(site: ScatterSite, lowered: Lowered) -> ir.TensorBox:
 
 def _lower(site: ScatterSite, plan: ScatterPlan, shared: Shared, lowered: Lowered) -> ir.TensorBox:
     operands = Operands(site, site.tensors(lowered))
+    if plan.strategy == "matching":
+        return sum_by_matching(operands, plan)
     if plan.direct:
         table = stored(operands.lazy_output(operands.base), operands.layout())
         return atomics.add_directly(operands, plan, table)
@@ -74,7 +77,7 @@ def _lower(site: ScatterSite, plan: ScatterPlan, shared: Shared, lowered: Lowere
 
     if V.graph not in shared:
         ordering = order_stably(operands, False) if plan.stable else order_by_counting(operands)
-        shared[V.graph] = Hoister(ordering)
+        shared[V.graph] = Sorted(ordering)
     if plan.strategy == "count":
         report.record(site.node, "segment_lengths", plan.reason)
         return segments.count_segments(operands, shared[V.graph].ordering)
@@ -100,7 +103,7 @@ def _lower_in_place(
     operands = Operands(site, tensors._replace(indices=indices, source=source))
     if plan.direct:
         return atomics.add_directly(operands, plan, table)
-    return segments.sum_segments(operands, plan, Hoister(order_stably(operands, True)), table)
+    return segments.sum_segments(operands, plan, Sorted(order_stably(operands, True)), table)
 
 
 def _is_plain_storage(tensor: ir.TensorBox) -> bool:

@@ -26,13 +26,15 @@ _LINE_BYTES = 128
 _CHEAP_REPLICA_CELLS = 2**19  # filling and summing this many costs about a launch
 _CACHED_REPLICA_BYTES = 24 * 2**20
 _PRIVATE_CELLS, _PRIVATE_LANES, _PRIVATE_STEPS = 2**22, 8192, 1024
+_MATCHING_ROUNDS, _MATCHING_TILES = 4, 2048
 _LARGE_ENTRIES = 2**15
 
 
 @dataclass(frozen=True)
 class ScatterPlan:
-    strategy: Literal["segments", "count", "atomics", "private"]
+    strategy: Literal["segments", "count", "atomics", "private", "matching"]
     reason: str
+    cores: int
     # Segments and counts.
     stable: bool = False  # entries of a row keep their order
     touched_rows_only: bool = False
@@ -76,22 +78,23 @@ def plan_in_place(
     reason = "few entries for a large table, which is updated in place"
     large = _is_large(problem, settings)
     if _adds_directly(problem) and not _order_matters(problem, target):
-        return ScatterPlan("atomics", reason, direct=True, large=large)
+        return ScatterPlan("atomics", reason, target.cores, direct=True, large=large)
     return ScatterPlan(
-        "segments", reason, stable=True, touched_rows_only=True, large=large, tune=False
+        "segments", reason, target.cores, stable=True, touched_rows_only=True, large=large, tune=False
     )
 
 
 def _plan_ordered(problem: ScatterProblem, target: Target, settings: Settings) -> ScatterPlan:
     if _only_counts(problem):
         reason = "it counts the entries of an ordering"
-        return ScatterPlan("count", reason, stable=target.deterministic)
+        return ScatterPlan("count", reason, target.cores, stable=target.deterministic)
     large = _is_large(problem, settings)
     return ScatterPlan(
         "segments",
         "the order of the sum must repeat"
         if _order_matters(problem, target)
         else "ordering the entries costs less than atomics",
+        target.cores,
         stable=target.deterministic,
         large=large,
         tune=large and not target.deterministic,
@@ -102,12 +105,14 @@ def _plan_unordered(
     problem: ScatterProblem, target: Target, settings: Settings
 ) -> ScatterPlan | None:
     cells = problem.rows * problem.width
+    if not settings.force and _is_tiny(problem):
+        return ScatterPlan("matching", "it is small enough for one launch", target.cores)
     if _order_matters(problem, target):
         lanes = floor_pow2(min(_PRIVATE_CELLS // cells, problem.entries // 16, _PRIVATE_LANES))
         fits = problem.fixed_output and problem.width < WARP and lanes >= WARP
         if not fits or problem.entries > lanes * _PRIVATE_STEPS:
             return None
-        return ScatterPlan("private", "few bins, and the sums must repeat", replicas=lanes)
+        return ScatterPlan("private", "few bins, and the sums must repeat", target.cores, replicas=lanes)
 
     large = _is_large(problem, settings)
     replicas = _replicas(problem) if large else 1
@@ -115,7 +120,7 @@ def _plan_unordered(
     vectorises = problem.rows_contiguous and (problem.width <= 2 or problem.width % 4 == 0)
     direct = replicas == 1 and _adds_directly(problem) and (vectorises or not large)
     reason = "few, contended bins" if replicas > 4 else "atomics cost less than ordering the entries"
-    return ScatterPlan("atomics", reason, replicas=replicas, direct=direct, large=large)
+    return ScatterPlan("atomics", reason, target.cores, replicas=replicas, direct=direct, large=large)
 
 
 def _replicas(problem: ScatterProblem) -> int:
@@ -127,6 +132,16 @@ def _replicas(problem: ScatterProblem) -> int:
         wanted = max(wanted, 4)
     most = 2048 if problem.fixed_output else 4  # workspace must stay in proportion as rows grow
     return floor_pow2(min(wanted, most, problem.entries // (3 * problem.rows)))
+
+
+def _is_tiny(problem: ScatterProblem) -> bool:
+    """Matching takes rows times entries, so sizes that may grow rule it out."""
+    if not (problem.fixed_output and problem.fixed_entries):
+        return False
+    tile = matching_tile(problem)
+    rounds = -(-problem.entries // tile["ENTRIES"])
+    programs = problem.rows * -(-problem.width // tile["COLUMNS"])
+    return rounds <= _MATCHING_ROUNDS and rounds * programs <= _MATCHING_TILES
 
 
 def _is_large(problem: ScatterProblem, settings: Settings) -> bool:
@@ -148,6 +163,8 @@ def _only_counts(problem: ScatterProblem) -> bool:
 
 
 def _atomics_time(problem: ScatterProblem, plan: ScatterPlan, launch: float) -> float:
+    if plan.strategy == "matching":
+        return 0
     row_bytes = problem.width * accumulator_type(problem.dtype).itemsize
     sectors = -(-row_bytes // _SECTOR_BYTES)
     extra_passes = 0 if plan.direct else 2 * plan.replicas
@@ -174,6 +191,11 @@ def span_fans(entries: int) -> tuple[int, ...]:
     return (32,) if entries <= 4096 else (32, 64)
 
 
+def lists_spans(spans: int) -> bool:
+    """Whether starting a program for every span would cost more than two further launches."""
+    return spans >= 2**13
+
+
 def counter_replicas(problem: ScatterProblem) -> int:
     return floor_pow2(min(problem.entries // (3 * problem.rows), 16 if problem.fixed_output else 4))
 
@@ -187,15 +209,21 @@ def segment_tiles(width: int, itemsize: int, gathers: bool, tune: bool) -> list[
     vector = max(VECTOR_BYTES // itemsize, 1)
 
     def tile(row_bytes: int, warps: int) -> Config:
-        columns = min(ceil_pow2(width), row_bytes // itemsize, WARP * 8)
+        columns = min(ceil_pow2(width), row_bytes // itemsize, WARP * 16)
         lanes = max(columns // min(vector, width & -width), 1)
         return {"ROWS": max(warps * WARP // lanes, 1), "COLUMNS": columns, "num_warps": warps}
 
     if gathers:
-        shapes = [(_LINE_BYTES, 2), (_LINE_BYTES, 1), (2 * _LINE_BYTES, 2), (4 * _LINE_BYTES, 2)]
+        shapes = [(_LINE_BYTES, 1), (_LINE_BYTES, 2), (2 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 2)]
     else:
-        shapes = [(4 * _LINE_BYTES, 2), (4 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 4)]
+        shapes = [(4 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 2), (8 * _LINE_BYTES, 1)]
     return candidates([tile(*shape) for shape in shapes], tune)
+
+
+def matching_tile(problem: ScatterProblem) -> Config:
+    entries = clamp(ceil_pow2(problem.entries) // 2, 16, 1024)
+    columns = min(ceil_pow2(problem.width), max(8192 // entries, 32))
+    return {"ENTRIES": min(entries, 8192 // columns), "COLUMNS": columns, "num_warps": 4}
 
 
 def atomic_tile(width: int) -> Config:

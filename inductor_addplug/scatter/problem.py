@@ -27,6 +27,7 @@ class ScatterProblem:
     include_self: bool = True
     rows_contiguous: bool = True  # the columns of a row are neighbours in the output's memory
     fixed_output: bool = True  # `rows` and `width` cannot change
+    fixed_entries: bool = True
     counts: bool = False  # every entry has the same finite value
 
 
@@ -118,5 +119,6 @@ class ScatterSite:
             include_self=self.include_self,
             rows_contiguous=are_columns == sorted(are_columns),
             fixed_output=all(isinstance(size, int) for size in self.shape),
+            fixed_entries=all(isinstance(size, int) for size in self.frame),
             counts=self.counts,
         )

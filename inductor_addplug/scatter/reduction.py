@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._inductor.utils import upcast_compute_type
 from torch._inductor.virtualized import ops
 
 from ..inductor.launch import Function
@@ -48,9 +49,11 @@ class Reduction:
 
     @property
     def functions(self) -> dict[str, Function]:
+        base_type = upcast_compute_type(self.problem.dtype)
         return {
             "identity": Function(lambda: ops.constant(self.identity, self.dtype), []),
             "merge": Function(self.merge, [self.dtype] * 2),
+            "finish": Function(self.finish, [self.dtype, torch.int64, base_type]),
         }
 
     def merge(self, left: Any, right: Any) -> Any:

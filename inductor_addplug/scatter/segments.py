@@ -6,44 +6,61 @@ from typing import Any
 
 import torch
 from torch._inductor import ir
-from torch._inductor.utils import upcast_compute_type
 from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv
 
-from ..inductor.buffers import emit, reader, stored
-from ..inductor.launch import Decision, Function, Launch, Pointer, Producer, dense_layout
-from ..inductor.sizes import Expr, ceil_div
-from ..tiles import Config
+from ..inductor.buffers import emit, stored
+from ..inductor.launch import Decision, Launch, Pointer, Producer
+from ..inductor.sizes import Expr
 from .hoisting import Hoister
 from .operands import Operands
 from .ordering import Ordering
-from .plan import ScatterPlan, segment_tiles, span_fans
-from .reduction import Reduction
+from .plan import ScatterPlan, lists_spans, segment_tiles, span_fans
+from .spans import Spans, tile_count
 
 Load = Callable[..., Any]
 
 
+class Sorted:
+    """An ordering, and what the scatters that share it have derived from it."""
+
+    def __init__(self, ordering: Ordering) -> None:
+        self.ordering, self.hoister = ordering, Hoister(ordering)
+        self._spans: dict[int, Spans] = {}
+
+    def spans_inside_rows(self, operands: Operands, length: int) -> Spans:
+        def span_in(span: Expr) -> Any:
+            ends = (self.ordering.entry(span * length + offset) for offset in (0, length - 1))
+            number, none = ops.index_expr(span, torch.int64), ops.constant(-1, torch.int64)
+            return ops.where(ops.eq(*map(operands.row, ends)), number, none)
+
+        spans = Spans.among(FloorDiv(operands.entries, length), span_in)
+        if not lists_spans(operands.site.problem.entries // length):
+            return spans
+        if length not in self._spans:
+            self._spans[length] = spans.listed(operands.device)
+        return self._spans[length]
+
+
 def sum_segments(
-    operands: Operands, plan: ScatterPlan, hoister: Hoister, table: ir.TensorBox | None = None
+    operands: Operands, plan: ScatterPlan, shared: Sorted, table: ir.TensorBox | None = None
 ) -> ir.TensorBox:
     """The scatter's result: a new tensor, or `table` updated in place."""
-    ordering, reduction = hoister.ordering, operands.reduction
+    ordering, reduction = shared.ordering, operands.reduction
     problem, width = operands.site.problem, operands.width
 
     def unsorted_message(position: Expr, column: Expr) -> Any:
         return operands.message(ordering.entry(position), column)
 
-    hoisted = hoister.sorted_message(operands) if plan.large and width != 1 else None
+    hoisted = shared.hoister.sorted_message(operands) if plan.large and width != 1 else None
     levels = [Producer(hoisted or unsorted_message, [operands.entries, width], reduction.dtype)]
     itemsize = _narrowest_itemsize(levels[0], operands)
     tiles = segment_tiles(problem.width, itemsize, hoisted is not None, plan.tune)
     fans = span_fans(problem.entries)
-    spans = operands.entries
     for level, fan in enumerate(fans):
-        in_one_row = _in_one_row(operands, ordering, math.prod(fans[: level + 1]))
-        spans = FloorDiv(spans, fan)
-        total = sum_spans(levels[-1], spans, fan, in_one_row, reduction, tiles[0], operands.device)
-        levels.append(Producer(total, [spans + 1, width], reduction.dtype))
+        spans = shared.spans_inside_rows(operands, math.prod(fans[: level + 1]))
+        tile = tiles[0] if level == 0 else segment_tiles(problem.width, 4, True, tune=False)[0]
+        levels.append(spans.totals(levels[-1], fan, reduction, tile, plan.cores, operands.device))
 
     def by_segment(load: Load) -> Producer:
         return Producer(load, [ordering.segments], torch.int64)
@@ -60,18 +77,17 @@ def sum_segments(
     else:
         producers["row_of"] = by_segment(ordering.row)
         destination = {"updates": {"table": Pointer(table, operands.offsets_in(table))}}
-    finish_types = [reduction.dtype, torch.int64, upcast_compute_type(operands.dtype)]
     launch = Launch(
         "sorted_segments",
         configs=lambda _: tiles,
-        programs=lambda tile: _programs(ordering.segments, width, tile),
+        programs=lambda tile: tile_count(ordering.segments, width, tile),
         sizes={"segments": ordering.segments, "width": width},
         options={"fans": fans, "in_place": table is not None, "gathers": hoisted is not None,
             # Deeper unrolling speeds up the longest rows, if it costs no registers.
             "top_unroll": 8 if itemsize == 4 else 4,
         },
         producers=producers,
-        functions=reduction.functions | {"finish": Function(reduction.finish, finish_types)},
+        functions=reduction.functions,
         aligned=[width],
         decisions=[Decision(operands.site.node, plan.reason)],
         **destination,
@@ -90,44 +106,6 @@ def count_segments(operands: Operands, ordering: Ordering) -> ir.TensorBox:
         return reduction.finish(total, count, operands.base(row, column))
 
     return stored(operands.lazy_output(load), operands.layout())
-
-
-def sum_spans(
-    items: Producer,
-    spans: Expr,
-    fan: int,
-    is_wanted: Load,
-    reduction: Reduction,
-    tile: Config,
-    device: torch.device,
-) -> Load:
-    """Totals of `fan` neighbouring items each, by span and column. Unwanted ones stay unset."""
-    width = items.extents[1]
-    room = spans + 1  # Inductor mishandles an extent that may be zero
-    launch = Launch(
-        "span_totals",
-        configs=lambda _: [tile],
-        programs=lambda tile: _programs(spans, width, tile),
-        sizes={"spans": spans, "width": width, "FAN": fan},
-        producers={"item": items, "is_wanted": Producer(is_wanted, [room], torch.bool)},
-        functions=reduction.functions,
-        arrays={"totals": dense_layout(device, reduction.dtype, [room * width])},
-        aligned=[width],
-    )
-    total = reader(*emit(launch, device))
-    return lambda span, column: total(span * width + column)
-
-
-def _in_one_row(operands: Operands, ordering: Ordering, length: int) -> Load:
-    def load(span: Expr) -> Any:
-        ends = (ordering.entry(span * length + offset) for offset in (0, length - 1))
-        return ops.eq(*map(operands.row, ends))
-
-    return load
-
-
-def _programs(rows: Expr, width: Expr, tile: Config) -> Expr:
-    return ceil_div(rows, tile["ROWS"]) * ceil_div(width, tile["COLUMNS"])
 
 
 def _narrowest_itemsize(message: Producer, operands: Operands) -> int:
