@@ -5,15 +5,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import ops
     from .backend import inductor_configs
     from .inspection import explain
 
-__all__ = ["explain", "inductor_configs"]
+__all__ = ["explain", "inductor_configs", "ops"]
 
 _HOMES = {"explain": ".inspection", "inductor_configs": ".backend"}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module(".ops", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name], __name__), name)

@@ -144,3 +144,42 @@ def _cumprod(x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
 
 
 cumprod = torch.ops.addplug.cumprod.default
+
+
+def _ranks_in_index_order(target: Tensor, index: Tensor) -> Tensor:
+    if ((index < 0) | (index >= len(target))).any():
+        raise IndexError(f"fetch_add: `index` is out of bounds for {len(target)} rows")
+    rows, order = index.sort(stable=True)
+    in_order = torch.arange(len(index), device=index.device) - torch.searchsorted(rows, rows)
+    return torch.empty_like(in_order).index_put_((order,), in_order)
+
+
+@torch.library.custom_op("addplug::rank", mutates_args=())
+def _rank(target: Tensor, index: Tensor) -> Tensor:
+    """For each entry, how many entries for the same row of `target` run before it."""
+    return _ranks_in_index_order(target, index)
+
+
+rank = torch.ops.addplug.rank.default
+_rank.register_fake(lambda target, index: index.new_empty(index.shape, dtype=torch.int64))
+
+
+@torch.library.custom_op("addplug::replay", mutates_args=())
+def _replay(target: Tensor, index: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Adds entries one at a time to a copy. For each: what it found, and its row's last entry."""
+    ranks = _ranks_in_index_order(target, index)
+    totals, found, last = target.clone(), values.new_empty(values.shape), ranks.new_empty(len(target))
+    for entries in ranks.argsort(stable=True).split(ranks.bincount().tolist()):
+        rows = index[entries]
+        found[entries] = totals[rows]
+        totals[rows] = found[entries] + values[entries]
+        last[rows] = entries
+    return found, last[index]
+
+
+replay = torch.ops.addplug.replay.default
+
+
+@_replay.register_fake
+def _(target: Tensor, index: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    return values.new_empty(values.shape), index.new_empty(index.shape, dtype=torch.int64)

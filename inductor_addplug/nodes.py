@@ -13,10 +13,8 @@ _VIEWS = (
     *(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.permute.default),
     *(aten.select.int, aten.slice.Tensor),
 )
-DTYPES = (
-    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
-    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
-)
+FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+DTYPES = (*FLOAT_DTYPES, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
 
 def value(argument: Any) -> Any:

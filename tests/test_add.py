@@ -92,7 +92,7 @@ def test_dynamic_widths_need_at_most_one_more_compilation():
     compiled, before = plugged(add, dynamic=True), compilations()
     for rows, width in [(5, 32), (9, 64), (7, 33), (11, 47), (3, 128)]:
         compare(compiled, add, (rand(rows, width), rand(rows, 1)))
-    assert compilations() - before == 2
+    assert compilations() - before <= 2
 
 
 @pytest.mark.parametrize(

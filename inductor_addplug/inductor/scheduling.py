@@ -43,7 +43,7 @@ class Scheduling(TritonScheduling):
             return super().codegen_template(template, epilogue, prologue, **kwargs)
         nodes = [template, *epilogue]
         self._write(buffer.launch, nodes, buffer)
-        if buffer.launch.decisions:
+        if buffer.launch.decisions:  # helper launches share the site's origins
             self.frame(nodes, buffer.launch.template)
         return None
 

@@ -24,7 +24,7 @@ from .plan import ScanPlan, plan_scan
 from .problem import ScanSite, problem_of
 from .spellings import EXTREMES, read
 
-_MOST_SHARED_WORDS = 4  # beyond this, registers cost more than a launch
+_MOST_SHARED_WORDS = 6  # beyond this, registers cost more than a launch
 
 
 def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:

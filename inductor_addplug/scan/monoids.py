@@ -11,6 +11,7 @@ from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch._inductor import lowering
 from torch._inductor.subgraph_lowering import InputDescriptor, lower_pointwise_subgraph
 from torch._inductor.virtualized import OpsWrapper, ops
+from torch.fx import Graph
 from torch.utils._pytree import tree_leaves
 
 from .. import library
@@ -144,6 +145,7 @@ def _custom(subgraph: Any, xs: Sequence[Any], sizes: Sequence[Any]) -> Monoid:
     device, dtypes = xs[0].get_device(), [x.get_dtype() for x in xs]
     inputs = [InputDescriptor(dtype, device) for dtype in [*dtypes, *dtypes]]
     inputs += [InputDescriptor(torch.int64, device) for _ in sizes]
+    _drop_shapes(subgraph.graph_module.graph)
     join = lower_pointwise_subgraph(subgraph, inputs)
     values = [_value(x, 0) for x in xs]
     present = Value(lambda *_: ops.constant(1, torch.int32), torch.int32, 0, None)
@@ -162,3 +164,13 @@ def _custom(subgraph: Any, xs: Sequence[Any], sizes: Sequence[Any]) -> Monoid:
         return [*state, ops.bitwise_or(earlier[-1], later[-1])]
 
     return Monoid([*values, present], combine, commutes=False)
+
+
+def _drop_shapes(graph: Graph) -> None:
+    """The function will run on scalars, but its constants were traced with a slice's shape."""
+    for node in graph.nodes:
+        if node.target is aten.full.default:
+            node.update_arg(0, [])
+        elif node.target is aten.expand.default:
+            node.replace_all_uses_with(node.args[0])
+    graph.eliminate_dead_code()

@@ -19,7 +19,7 @@ from ..inductor.twins import Lowered, retarget
 from ..report import Refusal
 from ..settings import Settings
 from ..target import Target
-from . import atomics, segments
+from . import atomics, fetching, segments
 from .matching import sum_by_matching
 from .operands import Operands
 from .ordering import order_by_counting, order_stably
@@ -65,7 +65,7 @@ def _copy_base(site: ScatterSite, lowered: Lowered) -> ir.TensorBox:
     return lowering.clone(site.tensors(lowered).base)
 
 
-def _lower(site: ScatterSite, plan: ScatterPlan, shared: Shared, lowered: Lowered) -> ir.TensorBox:
+def _lower(site: ScatterSite, plan: ScatterPlan, shared: Shared, lowered: Lowered) -> Any:
     operands = Operands(site, site.tensors(lowered))
     if plan.strategy == "matching":
         return sum_by_matching(operands, plan)
@@ -78,6 +78,10 @@ def _lower(site: ScatterSite, plan: ScatterPlan, shared: Shared, lowered: Lowere
     if V.graph not in shared:
         ordering = order_stably(operands, False) if plan.stable else order_by_counting(operands)
         shared[V.graph] = Sorted(ordering)
+    if plan.strategy == "ranks":
+        return fetching.rank_within_rows(operands, plan, shared[V.graph].ordering)
+    if plan.strategy == "replay":
+        return fetching.replay_rows(operands, plan, shared[V.graph].ordering)
     if plan.strategy == "count":
         report.record(site.node, "segment_lengths", plan.reason)
         return segments.count_segments(operands, shared[V.graph].ordering)

@@ -32,7 +32,7 @@ _LARGE_ENTRIES = 2**15
 
 @dataclass(frozen=True)
 class ScatterPlan:
-    strategy: Literal["segments", "count", "atomics", "private", "matching"]
+    strategy: Literal["segments", "count", "atomics", "private", "matching", "ranks", "replay"]
     reason: str
     cores: int
     # Segments and counts.
@@ -70,6 +70,8 @@ def plan_in_place(
     problem: ScatterProblem, otherwise: ScatterPlan, target: Target, settings: Settings
 ) -> ScatterPlan | None:
     """The plan to use if the base may be overwritten, where that is better."""
+    if problem.fetches:
+        return None
     if otherwise.direct:
         return otherwise
     is_large_table = settings.force or problem.rows * problem.width >= 2**22
@@ -85,6 +87,9 @@ def plan_in_place(
 
 
 def _plan_ordered(problem: ScatterProblem, target: Target, settings: Settings) -> ScatterPlan:
+    if problem.fetches:
+        reason = "each entry must see those before it"
+        return ScatterPlan(problem.fetches, reason, target.cores, stable=target.deterministic)
     if _only_counts(problem):
         reason = "it counts the entries of an ordering"
         return ScatterPlan("count", reason, target.cores, stable=target.deterministic)
@@ -105,6 +110,8 @@ def _plan_unordered(
     problem: ScatterProblem, target: Target, settings: Settings
 ) -> ScatterPlan | None:
     cells = problem.rows * problem.width
+    if problem.fetches:
+        return None
     if not settings.force and _is_tiny(problem):
         return ScatterPlan("matching", "it is small enough for one launch", target.cores)
     if _order_matters(problem, target):
@@ -197,7 +204,8 @@ def lists_spans(spans: int) -> bool:
 
 
 def counter_replicas(problem: ScatterProblem) -> int:
-    return floor_pow2(min(problem.entries // (3 * problem.rows), 16 if problem.fixed_output else 4))
+    most = clamp(2**12 // problem.rows, 16, 64) if problem.fixed_output else 4
+    return floor_pow2(min(problem.entries // (3 * problem.rows), most))
 
 
 def segment_tiles(width: int, itemsize: int, gathers: bool, tune: bool) -> list[Config]:

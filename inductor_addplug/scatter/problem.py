@@ -10,9 +10,9 @@ from torch.fx import Node
 
 from ..inductor.sizes import estimate_product, is_empty, memory_order
 from ..inductor.twins import Lowered
-from ..nodes import value
 
 Combiner = Literal["sum", "mean", "amax", "amin"]
+Fetch = Literal["ranks", "replay"]  # what `fetch_add` wants in place of the totals
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class ScatterProblem:
     fixed_output: bool = True  # `rows` and `width` cannot change
     fixed_entries: bool = True
     counts: bool = False  # every entry has the same finite value
+    fetches: Fetch | None = None
 
 
 class Index(NamedTuple):
@@ -55,6 +56,7 @@ class ScatterSite:
     """
 
     node: Node
+    output: torch.Tensor  # the fake tensor of the totals
     frame: tuple[Any, ...]
     indices: tuple[Index, ...]
     follows: Mapping[int, int]
@@ -65,10 +67,7 @@ class ScatterSite:
     include_self: bool = True
     wraps: bool = False  # a negative index counts from the end
     counts: bool = False
-
-    @property
-    def output(self) -> torch.Tensor:
-        return value(self.node)
+    fetches: Fetch | None = None
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -121,4 +120,5 @@ class ScatterSite:
             fixed_output=all(isinstance(size, int) for size in self.shape),
             fixed_entries=all(isinstance(size, int) for size in self.frame),
             counts=self.counts,
+            fetches=self.fetches,
         )

@@ -9,6 +9,8 @@ from torch._inductor import lowering
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true
 
+from .. import library
+from ..inductor.sizes import is_empty
 from ..inductor.twins import Lowered
 from ..nodes import DTYPES, arguments, came_from, uniform_value, value, viewed
 from ..report import Refusal
@@ -27,7 +29,7 @@ def is_scatter(node: Node) -> bool:
 
 
 def read(node: Node) -> ScatterSite | Refusal:
-    output, given = value(node), arguments(node)
+    output, given = value(node.args[0]), arguments(node)
     tensors = [value(n) for n in node.all_input_nodes if isinstance(value(n), torch.Tensor)]
     if given.get("sparse"):
         return Refusal("the gradient is sparse")
@@ -39,7 +41,10 @@ def read(node: Node) -> ScatterSite | Refusal:
     if combiner is None or (combiner == "mean" and output.dtype == torch.bool):
         return Refusal(f"the reduction {given['reduce']!r} is not supported")
     reduction = {"combiner": combiner, "include_self": given.get("include_self", True)}
-    return _READERS[node.target](node, given, reduction)
+    site = _READERS[node.target](node, given, reduction)
+    if isinstance(site, ScatterSite) and site.fetches and (site.is_empty or is_empty(site.shape)):
+        return Refusal("it is empty")
+    return site
 
 
 def _read_index_add(node: Node, given: dict[str, Any], reduction: Any) -> ScatterSite:
@@ -82,6 +87,12 @@ def _read_masked_index_put(node: Node, given: dict[str, Any], reduction: Any) ->
     return _indexed_site(node, given["indices"], source, prepare_index=clamp, wraps=True)
 
 
+def _read_fetch(node: Node, given: dict[str, Any], reduction: Any) -> ScatterSite:
+    # Ranks read no values; the target stands in for them.
+    fetches, values = ("replay", given["values"]) if "values" in given else ("ranks", given["target"])
+    return _indexed_site(node, [given["index"]], lambda lowered: lowered(values), fetches=fetches)
+
+
 def _indexed_site(
     node: Node,
     indices: Sequence[Node | None],
@@ -90,7 +101,7 @@ def _indexed_site(
     **fields: Any,
 ) -> ScatterSite:
     """Advanced indexing. The frame has the shape of `base[indices]`."""
-    shape = tuple(value(node).shape) or (1,)
+    shape = tuple(value(node.args[0]).shape) or (1,)
     indexed = {axis: index for axis, index in enumerate(indices) if index is not None}
     picked = tuple(torch.broadcast_shapes(*(value(index).shape for index in indexed.values())))
     others = [axis for axis in range(len(shape)) if axis not in indexed]
@@ -108,6 +119,7 @@ def _indexed_site(
 
     return ScatterSite(
         node,
+        value(node.args[0] if "fetches" in fields else node),
         frame=(*sizes[:start], *picked, *sizes[start:]),
         indices=tuple(
             Index(axis, end, _identity(index, range(-len(picked), 0)))
@@ -145,6 +157,7 @@ def _read_scatter(node: Node, given: dict[str, Any], reduction: Any) -> ScatterS
 
     return ScatterSite(
         node,
+        value(node),
         frame=frame,
         indices=(Index(axis, len(frame), _identity(index, entry_axes)),),
         follows={other: other for other in others},
@@ -162,6 +175,7 @@ def _read_bag_backward(node: Node, given: dict[str, Any], reduction: Any) -> Sca
     read_tensors = bags.maximum_gradient if by_maximum else bags.sum_gradient
     return ScatterSite(
         node,
+        value(node),
         frame=(value(given["grad"] if by_maximum else index).shape[0], value(node).shape[1]),
         indices=(Index(0, 2, node) if by_maximum else Index(0, 1, _identity(index, [-1])),),
         follows={1: 1},
@@ -182,6 +196,8 @@ _READERS: dict[Any, Callable[..., ScatterSite | Refusal]] = {
     aten.scatter.value_reduce: _read_scatter,
     aten.scatter_reduce.two: _read_scatter,
     aten._embedding_bag_backward.default: _read_bag_backward,
+    library.rank: _read_fetch,
+    library.replay: _read_fetch,
 }
 
 

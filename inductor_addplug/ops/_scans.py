@@ -1,0 +1,147 @@
+"""`scan` and `linear_recurrence`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import library
+from ..nodes import DTYPES, FLOAT_DTYPES
+from ..target import interpreting
+from ._checks import check_broadcasts, check_dtype, check_shape, check_tensors, checked_dim
+from ._eager import run
+
+_INTERPRETING = interpreting()
+
+
+def scan(
+    xs: Tensor | Sequence[Tensor],
+    dim: int,
+    combine: str | Callable[[Any, Any], Any] = "sum",
+    *,
+    reverse: bool = False,
+    exclusive: bool = False,
+    starts: Tensor | None = None,
+    identity: Any = None,
+) -> Any:
+    """Running combinations along `dim`, of one tensor or of a tuple. Each keeps its dtype.
+
+    `combine` is "sum", "prod", "max", "min", "logsumexp", or an associative pointwise function of
+    an earlier and a later state, each shaped like `xs`. An exclusive scan begins with `identity`
+    (a number, or one for each tensor), which a function needs to be given. The scan begins anew
+    at each position where `starts` is true, whichever way it runs.
+    """
+    op, is_single = "scan", not isinstance(xs, tuple | list)
+    tensors: list[Any] = list(xs) if isinstance(xs, tuple | list) else [xs]
+    if not tensors:
+        raise ValueError(f"{op}: `xs` must hold at least one tensor")
+    named = {"xs" if is_single else f"xs[{i}]": tensor for i, tensor in enumerate(tensors)}
+    check_tensors(op, **named, **({} if starts is None else {"starts": starts}))
+    if not callable(combine) and combine not in library.JOINS:
+        names = ", ".join(library.JOINS)
+        raise ValueError(f"{op}: `combine` must be a function or one of {names}, not {combine!r}")
+    shape = tensors[0].shape
+    for name, tensor in named.items():
+        check_dtype(op, name, tensor, FLOAT_DTYPES if combine == "logsumexp" else DTYPES)
+        check_shape(op, name, tensor, shape)
+    dim = checked_dim(op, dim, len(shape))
+    if starts is not None:
+        check_dtype(op, "starts", starts, [torch.bool])
+        if starts.ndim == 1:
+            starts = starts[(..., *[None] * (len(shape) - 1 - dim))]
+        check_broadcasts(op, "starts", starts, shape)
+    fills = _first_values(tensors, combine, identity) if exclusive else None
+    results = run(_scan, tensors, dim, combine, is_single, reverse, starts, fills)
+    return results[0] if is_single else tuple(results)
+
+
+def _first_values(tensors: list[Tensor], combine: Any, identity: Any) -> list[Any]:
+    if identity is None:
+        if callable(combine):
+            raise ValueError("scan: `identity` must be given for an exclusive scan by a function")
+        return [library.identity_of(combine, tensor.dtype) for tensor in tensors]
+    fills = list(identity) if isinstance(identity, tuple | list) else [identity] * len(tensors)
+    if len(fills) != len(tensors) or not all(isinstance(fill, int | float) for fill in fills):
+        raise ValueError(f"scan: `identity` must be one number or {len(tensors)}, not {identity!r}")
+    return fills
+
+
+def _scan(
+    xs: list[Tensor],
+    dim: int,
+    combine: Any,
+    is_single: bool,
+    reverse: bool,
+    starts: Tensor | None,
+    fills: list[Any] | None,
+) -> list[Tensor]:
+    starts = None if starts is None else starts.expand(xs[0].shape)
+    if fills is not None:
+        xs = [library.shifted(x, dim, fill, reverse) for x, fill in zip(xs, fills, strict=True)]
+        if starts is not None:
+            xs = [x.masked_fill(starts, fill) for x, fill in zip(xs, fills, strict=True)]
+    if isinstance(combine, str):
+        return [library.scan(x, dim, combine, None, starts, reverse, False) for x in xs]
+
+    def join(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
+        if is_single:
+            return [combine(earlier[0], later[0])]
+        return list(combine(tuple(earlier), tuple(later)))
+
+    states = [*xs] if starts is None else [*xs, starts]
+    states = [state.flip(dim) if reverse else state for state in states]
+    results = _scan_by_function(join if starts is None else library.restarting(join), states, dim)
+    return [result.flip(dim) if reverse else result for result in results[: len(xs)]]
+
+
+def _scan_by_function(join: Any, xs: list[Tensor], dim: int) -> list[Tensor]:
+    has_templates = torch.compiler.is_compiling() and (xs[0].is_cuda or _INTERPRETING)
+    # Torch differentiates its own operator with memory quadratic in the length.
+    needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in xs)
+    if needs_grad or not has_templates or xs[0].shape[dim] < 2:
+        return library.scan_by_doubling(join, [x.clone() for x in xs], dim)
+
+    def flat_join(*states: Tensor) -> list[Tensor]:
+        joined = join(list(states[: len(xs)]), list(states[len(xs) :]))
+        return [new.to(old.dtype).clone() for new, old in zip(joined, states, strict=False)]
+
+    # One layout for all, and no input that is another.
+    moved = [x.clone(memory_format=torch.contiguous_format).movedim(dim, 0) for x in xs]
+    results = torch.ops.higher_order.associative_scan(flat_join, moved, ())
+    return [result.movedim(0, dim) for result in results]
+
+
+def linear_recurrence(
+    gate: Tensor, x: Tensor, dim: int, *, initial: Tensor | None = None, reverse: bool = False
+) -> Tensor:
+    """`h[t] = gate[t] * h[t-1] + x[t]` along `dim`; with `reverse`, from the far end.
+
+    `gate` broadcasts to `x`. `initial`, the state before the first step, broadcasts to the shape
+    of `x` without `dim`, and is zero if omitted.
+    """
+    op, tensors = "linear_recurrence", {"x": x, "gate": gate}
+    tensors |= {} if initial is None else {"initial": initial}
+    check_tensors(op, **tensors)
+    for name, tensor in tensors.items():
+        check_dtype(op, name, tensor, FLOAT_DTYPES)
+    dim = checked_dim(op, dim, x.ndim)
+    check_broadcasts(op, "gate", gate, x.shape)
+    if initial is not None:
+        if initial.ndim == x.ndim:
+            initial = initial.squeeze(dim)
+        check_broadcasts(op, "initial", initial, (*x.shape[:dim], *x.shape[dim + 1 :]))
+    return run(_linear_recurrence, gate, x, dim, initial, reverse)
+
+
+def _linear_recurrence(
+    gate: Tensor, x: Tensor, dim: int, initial: Tensor | None, reverse: bool
+) -> Tensor:
+    dtype, length = torch.promote_types(gate.dtype, x.dtype), x.shape[dim]
+    gate, x = gate.to(dtype).expand(x.shape), x.to(dtype)
+    if initial is not None:
+        steps = torch.arange(length, device=x.device)[(..., *[None] * (x.ndim - 1 - dim))]
+        is_first = steps == (length - 1 if reverse else 0)
+        state = initial.expand((*x.shape[:dim], *x.shape[dim + 1 :])).unsqueeze(dim)
+        x = torch.where(is_first, torch.addcmul(x, gate, state).to(dtype), x)
+    return library.scan(x, dim, "sum", gate, None, reverse, False)

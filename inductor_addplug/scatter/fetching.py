@@ -1,0 +1,70 @@
+"""The two halves of `fetch_add` that need an ordering: ranks, and a replay of each row."""
+
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.virtualized import ops
+
+from ..inductor.buffers import as_producer, emit, pointwise, reader
+from ..inductor.launch import Decision, Launch, Producer, dense_layout
+from ..inductor.sizes import Expr, ceil_div, fold
+from .operands import Operands
+from .ordering import Ordering
+from .plan import ScatterPlan, segment_tiles
+from .spans import tile_count
+
+
+def rank_within_rows(operands: Operands, plan: ScatterPlan, ordering: Ordering) -> ir.TensorBox:
+    entries = operands.entries
+
+    def rank(position: Expr) -> Any:
+        row = operands.row(ordering.entry(position))
+        first = ordering.first(ops.indirect_indexing(row, operands.rows, wrap_neg=False))
+        return ops.sub(ops.index_expr(position, torch.int64), ops.to_dtype(first, torch.int64))
+
+    launch = Launch(
+        "unsort",
+        configs=lambda _: [{"TILE": 256, "num_warps": 4}],
+        programs=lambda config: ceil_div(entries, config["TILE"]),
+        sizes={"entries": entries},
+        producers={
+            "entry_at": as_producer(ordering.entries),
+            "value_at": Producer(rank, [entries], torch.int64),
+        },
+        arrays={"unsorted": dense_layout(operands.device, torch.int64, [entries])},
+        decisions=[Decision(operands.site.node, plan.reason)],
+    )
+    return emit(launch, operands.device)[0]
+
+
+def replay_rows(operands: Operands, plan: ScatterPlan, ordering: Ordering) -> list[ir.TensorBox]:
+    rows, entries, width = operands.rows, operands.entries, operands.width
+    device, dtype = operands.device, operands.dtype
+    tiles = segment_tiles(operands.site.problem.width, dtype.itemsize, gathers=False, tune=False)
+    launch = Launch(
+        "replay_rows",
+        configs=lambda _: tiles,
+        programs=lambda tile: tile_count(rows, width, tile),
+        sizes={"rows": rows, "width": width},
+        producers={
+            "first_of": Producer(ordering.first, [rows], torch.int64),
+            "count_of": Producer(ordering.count, [rows], torch.int64),
+            "entry_at": as_producer(ordering.entries),
+            "message": Producer(operands.message, [entries, width], operands.reduction.dtype),
+            "base": Producer(operands.base, [rows, width], dtype),
+        },
+        arrays={
+            "found": dense_layout(device, dtype, [entries, width]),
+            "last": dense_layout(device, torch.int64, [entries]),
+        },
+        aligned=[width],
+        decisions=[Decision(operands.site.node, plan.reason)],
+    )
+    found, last = emit(launch, device)
+    read, columns = reader(found), operands.site.columns
+
+    def load(*point: Expr) -> Any:
+        return read(point[0], fold([point[axis] for axis in columns], operands.column_extents))
+
+    return [pointwise(load, operands.frame, dtype, device), last]

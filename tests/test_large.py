@@ -1,0 +1,119 @@
+"""Sizes that only a GPU can run: many programs racing, and offsets past 32 bits."""
+
+import pytest
+import torch
+from harness import DEVICE, FLOATS, INTEGERS, assert_matches, check, generated_code, picks, plugged, python, rand, skewed
+
+from inductor_addplug import ops
+
+pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="too large for the interpreter")
+
+
+def run_ours(fn, *args, runs):
+    with generated_code() as modules:
+        result = plugged(fn, options={})(*args)
+    assert f"def triton_addplug_{runs}" in "".join(modules)
+    return result
+
+
+@pytest.mark.parametrize(("width", "template"), [(3, "atomic_rows"), (72, "list_spans")])
+def test_a_graph_with_hubs(width, template):
+    def fn(x, src, dst):
+        return torch.zeros_like(x).index_add(0, dst, x[src]).relu()
+
+    x, src, dst = rand(20_011, width), skewed(20_011, 700_001), skewed(20_011, 700_001)
+    got = run_ours(fn, x, src, dst, runs=template)
+    assert_matches(got, fn(x.double(), src, dst), slack=10)
+
+
+@pytest.mark.parametrize("shape", [(5_000_017,), (7, 900_001), (600_001, 5)], ids=str)
+def test_scans_over_many_programs(shape):
+    dim = shape.index(max(shape))
+
+    def fn(n):
+        return n.cumsum(dim), *n.flip(dim).cummax(dim), n.flip(dim).cumsum(dim).flip(dim)
+
+    check(fn, picks(2**40, *shape), runs="column_walk" if dim < len(shape) - 1 else "row_split")
+
+
+REPEATABLE = """
+import hashlib, torch
+from harness import plugged, rand, skewed
+torch.manual_seed(0)
+torch.use_deterministic_algorithms(True)
+def fn(x, src, dst, flat):
+    wide = torch.zeros_like(x).index_add(0, dst, x[src])
+    return wide, x.new_zeros(50).index_add(0, src % 50, flat[: len(src)]), flat.cumsum(0)
+args = rand(9001, 64), skewed(9001, 400_000), skewed(9001, 400_000), rand(3_000_017)
+for _ in range(3):
+    print(hashlib.sha256(b"".join(t.cpu().numpy().tobytes() for t in plugged(fn, options={})(*args))).hexdigest())
+"""
+
+
+def test_bits_repeat_across_processes(tmp_path):
+    runs = [python("-c", REPEATABLE, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / name)) for name in "ab"]
+    digests = [line for run in runs for line in run.stdout.split()]
+    assert len(digests) == 6 and len(set(digests)) == 1, [run.stderr for run in runs]
+
+
+def test_cuda_graphs_replay_with_new_data():
+    def fn(x, src, dst, flat):
+        return torch.zeros_like(x).index_add(0, dst, x[src]), flat.cumsum(0)
+
+    compiled = plugged(fn, options={"addplug.force": True, "triton.cudagraphs": True})
+    for _ in range(4):
+        args = rand(901, 128), picks(901, 300_000), skewed(901, 300_000), picks(99, 1_000_000)
+        wide, sums = compiled(*args)
+        assert_matches(wide, fn(args[0].double(), *args[1:])[0], slack=10)
+        assert torch.equal(sums, args[3].cumsum(0))
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS], ids=str)
+def test_many_writers_into_one_tile(dtype):
+    rows, writers = 32_768, 32
+    target = picks(9, rows, 16).to(dtype) + (10**15 if dtype == torch.int64 else 0)
+    index = torch.arange(rows, device=DEVICE).repeat(writers)
+    value, updated = (picks(3, writers * rows, 16) + 1).to(dtype), target.clone()
+    found = ops.fetch_add(updated, index, value).view(writers, rows, 16)
+    # Values are positive and sums exact, so the first column gives each row's serial order.
+    turns = found[:, :, :1].long().argsort(0).expand(-1, -1, 16)
+    found, value = found.gather(0, turns), value.view(writers, rows, 16).gather(0, turns)
+    assert torch.equal(found[0], target)
+    assert torch.equal(found + value, torch.cat([found[1:], updated[None]]))
+
+
+@pytest.mark.xdist_group("past_32_bits")
+class TestPast32Bits:
+    @pytest.fixture(autouse=True)
+    def free_memory(self):
+        yield
+        torch.cuda.empty_cache()
+
+    def test_add(self):
+        x, row = picks(50, 65_537, 32_771, dtype=torch.int8), picks(50, 65_537, 1, dtype=torch.int8)
+        assert torch.equal(run_ours(torch.add, x, row, runs="flat_tiles"), x + row)
+
+    @pytest.mark.parametrize(("width", "template"), [(1024, "sorted_segments"), (1, "atomic_rows")])
+    def test_scatter_behind_an_int32_index(self, width, template):
+        entries = 2**31 // width + 4099
+        index, rows = picks(1001, entries, dtype=torch.int32), picks(3, entries, width, dtype=torch.int8)
+        base = picks(9, 1001, width, dtype=torch.int8)
+        got = run_ours(lambda b, i, r: b.index_add(0, i, r), base, index, rows, runs=template)
+        want = base.int()
+        for part, values in zip(index.chunk(8), rows.chunk(8), strict=True):
+            want.index_add_(0, part, values.int())
+        assert torch.equal(got, want.to(torch.int8))
+
+    def test_scatter_into_far_rows(self):
+        table = torch.zeros(2**21 + 9, 1024, dtype=torch.bfloat16, device=DEVICE)
+        index, rows = torch.arange(-30, 0, device=DEVICE) + len(table), rand(30, 1024).bfloat16()
+        run_ours(lambda t, i, r: t.index_add_(0, i, r), table, index, rows, runs="sorted_segments")
+        assert torch.equal(table[-30:], rows) and not table[:-30].any()
+
+    @pytest.mark.parametrize(
+        ("shape", "template"), [((2**31 + 77,), "row_split"), ((44_000, 49_200), "column_walk")]
+    )
+    def test_scan(self, shape, template):
+        x = picks(5, *shape, dtype=torch.int8)
+        got = run_ours(lambda x: x.cumsum(0, dtype=torch.int8), x, runs=template)
+        assert torch.equal(got[0], x[0]) and torch.equal(got[1:] - got[:-1], x[1:])
