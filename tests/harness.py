@@ -144,6 +144,7 @@ def check(fn, *args, runs, grad=False, slack=1, **kwargs):
 
 def python(*args, **env):
     """Runs Python in a process of its own. A variable given as None is unset."""
-    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **env}
+    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **env}
     env = {name: value for name, value in env.items() if value is not None}
     return subprocess.run([sys.executable, *args], env=env, capture_output=True, text=True)

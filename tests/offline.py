@@ -62,7 +62,7 @@ class _Generated(BaseException):
     pass
 
 
-def generate(fn, args, dynamic=False):
+def generate(fn, args, dynamic=False, options=None):
     """The module that Inductor would load. `args` are meta tensors."""
 
     def stop(graph):
@@ -78,7 +78,7 @@ def generate(fn, args, dynamic=False):
         if "device" in node.kwargs:
             node.kwargs = {**node.kwargs, "device": GPU}
     module.recompile()
-    options = {"fx_graph_cache": False, "joint_graph_constant_folding": False}
+    options = {"fx_graph_cache": False, "joint_graph_constant_folding": False, **(options or {})}
     try:
         with (
             patch.object(GraphLowering, "compile_to_module", stop),
@@ -122,8 +122,8 @@ def _bits(modifiers):
     return int(width[1]) if width else 32
 
 
-def describe(fn, args, dynamic=False):
-    code = generate(fn, args, dynamic)
+def describe(fn, args, dynamic=False, options=None):
+    code = generate(fn, args, dynamic, options)
     sources = re.findall(r"async_compile.triton\('(triton_addplug_\w+)', '''(.*?)'''", code, re.S)
     calls = code[code.index("def call(") :]
     return {

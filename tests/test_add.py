@@ -28,7 +28,8 @@ LAYOUTS = {
     "zero_dim": (lambda: (rand(45), rand()), "flat_tiles"),
     "transposed": (lambda: (rand(70, 45), rand(45, 70).t()), "row_tiles"),
     "channels_last": (lambda: (rand(2, 9, 5, 7), rand(2, 5, 7, 9).permute(0, 3, 1, 2)), "row_tiles"),
-    "sliced": (lambda: (rand(9, 90)[:, 1:78], rand(9, 83)[:, 3:80]), "row_tiles"),
+    "sliced": (lambda: (rand(9, 90)[:, 1:78], rand(9, 83)[:, 3:80]), "flat_tiles"),
+    "sliced_in_vectors": (lambda: (rand(9, 96)[:, 8:88], rand(9, 1)), "row_tiles"),
 }
 
 
@@ -59,6 +60,10 @@ def test_neighbours_come_along():
     check(fn, rand(20, 70), picks(20, 33) - 5, rand(70), runs="row_tiles", grad=True)
 
 
+def test_a_concatenation_comes_along():
+    check(lambda a, b: torch.cat([a + 1, b + 2], 1) + 3, rand(6, 10), rand(6, 11), runs="flat_tiles")
+
+
 def test_other_pointwise_operators_work_in_a_frame():
     def fn(x, edges):
         mantissa, exponent = torch.frexp(x)
@@ -81,7 +86,7 @@ def test_dropout_keeps_stocks_random_stream():
 
 
 def test_in_place_on_a_view_touches_nothing_else():
-    check(lambda x, y: x.add_(y), rand(9, 90)[:, 3:80], rand(9, 1), runs="row_tiles")
+    check(lambda x, y: x.add_(y), rand(9, 90)[:, 3:79], rand(9, 1), runs="row_tiles")
 
 
 def test_a_reused_buffer_is_updated_once():

@@ -46,9 +46,9 @@ def run_with_bad_index(name):
     options = {"addplug.force": "matching" not in name}
     options["assert_indirect_indexing"] = "gather" in name  # our own checks do not depend on it
     torch.use_deterministic_algorithms(deterministic)
-    index = picks(4, 600)
+    index = picks(4, 512)
     index[345] = bad
-    plugged(fn, options=options)(rand(9, width), index, rand(600, width)).cpu()
+    plugged(fn, options=options)(rand(9, width), index, rand(512, width)).cpu()
 
 
 @pytest.mark.parametrize("name", BAD_INDICES)

@@ -54,7 +54,7 @@ def test_one_graph_serves_every_index_pattern(width, template):
 
 @pytest.mark.parametrize("width", [1, 2, 5, 40, 130, 300])
 def test_widths(width):
-    check(propagate, *graph(23, 200, width), runs="sorted_segments" if width > 9 else "atomic_rows")
+    check(propagate, *graph(23, 200, width), runs="sorted_segments" if width > 99 else "atomic_rows")
 
 
 @pytest.mark.parametrize(("width", "template"), STRATEGIES)

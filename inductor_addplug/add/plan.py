@@ -10,7 +10,7 @@ from ..tiles import Config, candidates, ceil_pow2
 from .problem import Access, AddProblem
 
 _SMALL_ELEMENTS = 2**20  # below this a launch takes longer than the memory traffic
-_LONG_ROW = 2**13
+_LONG_ROW = 2**12
 
 
 @dataclass(frozen=True)
@@ -44,28 +44,31 @@ def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
         return candidates(configs, tune)
 
     if (axis := _turned_axis(problem)) is not None:
-        shapes = (4096, 64, 8), (4096, 32, 8), (2048, 32, 4), (8192, 64, 8)
+        shapes = (4096, 64, 8), (2048, 32, 4), (8192, 64, 8)
         configs = tiles(*shapes, rows=problem.extents[axis])
         # Finishing the shorter side first keeps both operands' DRAM pages together.
         down_first = problem.extents[axis] < width
         return AddPlan("row_tiles", "its operands differ in layout", configs, False, axis, down_first)
 
-    if len(problem.extents) > 1 and width >= 16:
-        has_gaps = width >= 64 and any(_has_gaps(access, width) for access in problem.accesses)
-        if has_gaps or (not problem.fixed_rows and width % 4 == 0):
-            even = max(width & -width, 8 * vector)  # leaves few columns of a tile unused
-            configs = tiles(
-                (2 * one_round, min(even, one_round), 4),
-                (one_round, one_round, 4),
-                (2 * one_round, 2 * one_round, 4),
-                rows=elements // width,
-            )
-            reason = "its rows lie apart" if has_gaps else "it broadcasts over rows of varying size"
-            return AddPlan("row_tiles", reason, configs)
+    has_rows = len(problem.extents) > 1
+    has_gaps = has_rows and width >= 64 and any(_has_gaps(a, width) for a in problem.accesses)
+    long_rows = has_rows and width >= _LONG_ROW and width % vector != 0
+    if has_rows and width >= 16 and width % 4 == 0 and (has_gaps or not problem.fixed_rows):
+        even = max(width & -width, 8 * vector)  # leaves few columns of a tile unused
+        configs = tiles(
+            (2 * one_round, min(even, one_round), 4),
+            (one_round, one_round, 4),
+            (2 * one_round, 2 * one_round, 4),
+            rows=elements // width,
+        )
+        reason = "its rows lie apart" if has_gaps else "it broadcasts over rows of varying size"
+        return AddPlan("row_tiles", reason, configs)
 
-    flat = [{"TILE": size, "num_warps": 4} for size in (one_round, 2 * one_round, one_round // 2)]
-    long_rows = len(problem.extents) > 1 and width >= _LONG_ROW and width % vector != 0
-    return AddPlan("flat_tiles", "its operands share a layout", candidates(flat, tune), long_rows)
+    flat = [(one_round, True, 4), (2 * one_round, True, 4)]
+    if has_gaps:
+        flat = [(one_round, False, 4), (one_round // 2, False, 4), (2 * one_round, False, 4), *flat[:1]]
+    configs = [{"TILE": size, "VECTORS": int(wide), "num_warps": warps} for size, wide, warps in flat]
+    return AddPlan("flat_tiles", "its operands share a layout", candidates(configs, tune), long_rows)
 
 
 def _turned_axis(problem: AddProblem) -> int | None:

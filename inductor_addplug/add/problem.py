@@ -51,6 +51,7 @@ def problem_of(nodes: Sequence[Any]) -> AddProblem:
 
 
 def _strides(index: sympy.Expr, axes: Sequence[Any], gathered: Sequence[Any]) -> tuple[int, ...]:
+    index = index.expand(identity=True)  # `cat` wraps its offsets, to keep them from folding
     origin = dict.fromkeys([*axes, *gathered], sympy.S.Zero)
     start = estimate(sympy.sympify(index.xreplace(origin)))
     steps = (index.xreplace(origin | {axis: sympy.S.One}) for axis in axes)

@@ -18,6 +18,7 @@ from .kernel import InliningKernel
 from .launch import Launch
 from .rendering import Renderer, memory_accesses
 from .sizes import Expr, estimate, fits_int32, holds, product
+from .tuning import Tuner
 
 
 class KernelWriter:
@@ -118,6 +119,7 @@ class KernelWriter:
         def source(name: str) -> str:
             code = IndentedBuffer()
             code.splice(self.kernel.gen_common_triton_imports())
+            code.writeline(f"from {Tuner.__module__} import Tuner")
             if self.device.type == "cuda":
                 code.writeline("triton_helpers.set_driver_to_gpu()")
             for helper in helpers:
@@ -127,7 +129,7 @@ class KernelWriter:
                     None,
                     list(map(triton_heuristics.config_from_dict, {_complete(self.configs)!r})),
                     heuristic_type=triton_heuristics.HeuristicType.TEMPLATE,
-                    custom_kernel=True,
+                    caching_autotuner_cls=Tuner,
                     filename=__file__,
                     triton_meta={triton_meta!r},
                     inductor_meta={inductor_meta | {"kernel_name": name}!r},

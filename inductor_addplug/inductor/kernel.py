@@ -26,6 +26,7 @@ from torch._inductor.virtualized import OpsWrapper, V
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.symbol import SymT, symbol_is_type
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from .launch import Function
 
@@ -38,10 +39,16 @@ class _IndexValues(WrapperHandler):
 
     value_expr = index_expr
 
+    def indirect_indexing(self, value: Any, *args: Any, **kwargs: Any) -> sympy.Symbol:
+        if V.kernel.index_type == torch.int64:  # or an int32 index would overflow its address
+            value = self._inner.to_dtype(value, torch.int64)
+        return self._inner.indirect_indexing(value, *args, **kwargs)
+
 
 class InliningKernel(TritonKernel):
     def __init__(self, nodes: Sequence[Any], index_type: torch.dtype) -> None:
         self.index_type = index_type
+        self.reach: dict[sympy.Symbol, ValueRanges] = {}
         self.tile_rank = 2
         self.store_tile: tuple[Sequence[sympy.Symbol], Any] = (), None  # coordinates, mask
         one = sympy.S.One
@@ -69,9 +76,12 @@ class InliningKernel(TritonKernel):
         variable.mask_vars = OrderedSet(masks)
         return variable
 
-    def coordinate(self, name: str, mask: str | None) -> sympy.Symbol:
+    def coordinate(self, name: str, mask: str | None, extent: Any = None) -> sympy.Symbol:
         variable = self.variable(f"{name}.to(INDEX)", self.index_type, [mask] if mask else [])
-        return sympy_index_symbol(str(variable))
+        symbol = sympy_index_symbol(str(variable))
+        is_fixed = extent is not None and sympy.sympify(extent).is_number
+        self.reach[symbol] = ValueRanges(0, extent if is_fixed else torch.iinfo(self.index_type).max)
+        return symbol
 
     def helper(self, name: str, function: Function) -> str:
         parameters = [self.cse.newvar(dtype=dtype, shape=()) for dtype in function.dtypes]
@@ -89,8 +99,7 @@ class InliningKernel(TritonKernel):
 
     def index_value(self, index: sympy.Expr, dtype: torch.dtype) -> Any:
         compute_type = upcast_compute_type(dtype)
-        if dtype == torch.int64 and (index.is_Add or index.is_Mul) and index.is_integer:
-            # A value, unlike an address, can leave the range of 32-bit coordinates.
+        if dtype == torch.int64 and self._may_overflow(index):
             operands = (self.index_value(operand, dtype) for operand in index.args)
             text = (" + " if index.is_Add else " * ").join(map(str, operands))
         elif self._variables(index):
@@ -145,6 +154,15 @@ class InliningKernel(TritonKernel):
                 conjunction(self._masks(index)),
             )
             self.cse.generate(self.compute, line, assignment=False, dtype=torch.bool)
+
+    def _may_overflow(self, index: sympy.Expr) -> bool:
+        """A value, unlike an address, can leave the range of 32-bit coordinates."""
+        if not (index.is_Add or index.is_Mul) or not index.is_integer:
+            return False
+        if not index.free_symbols <= self.reach.keys():
+            return True
+        bounds = bound_sympy(index.expand(identity=True), self.reach)
+        return bool(bounds.lower < -(2**31) or bounds.upper >= 2**31)
 
     def _variables(self, index: sympy.Expr) -> list[Any]:
         symbols = (symbol for symbol in index.free_symbols if symbol_is_type(symbol, SymT.TMP))

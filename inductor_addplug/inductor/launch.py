@@ -68,7 +68,7 @@ class Space:
     extents: Sequence[Expr]
     digits: Callable[..., Digits]  # the same place, as a position in the results' memory
     # For a template that gives other coordinates than these: turns the former into the latter.
-    resolve: Callable[..., Sequence[Expr]] = lambda *coordinates: coordinates
+    resolve: Callable[..., Sequence[Expr]] | None = None
 
 
 @dataclass(frozen=True)

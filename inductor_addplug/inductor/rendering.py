@@ -11,6 +11,7 @@ Besides the launch's sizes, functions, arrays and options, a template may use:
 import functools
 import re
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import jinja2
@@ -85,7 +86,7 @@ class Renderer:
 
     def produce(self, producer: Producer, /, **coordinates: str | None) -> str:
         with self.kernel.snippet() as lines:
-            value = OpsWrapper._unwrap(producer.body(self._enter(coordinates)))
+            value = OpsWrapper._unwrap(producer.body(self._enter(coordinates, producer.extents)))
         return f"{self._mark(lines)}{value}.to({triton_type(upcast_compute_type(producer.dtype))})"
 
     def locate(self, pointer: Pointer, /, **coordinates: str | None) -> str:
@@ -104,11 +105,11 @@ class Renderer:
         assert space is not None
         masks = [mask for mask in coordinates.values() if mask]
         with kernel.snippet(self.stores) as lines:
-            tile = self._enter(coordinates)
+            tile = self._enter(coordinates, () if space.resolve else space.extents)
             # A copy, since the template may reuse its names before the stores come.
             mask = conjunction(masks)
             kernel.store_tile = tile, mask and kernel.variable(mask, torch.bool)
-            index = list(space.resolve(*tile))
+            index = list(space.resolve(*tile)) if space.resolve else tile
             for result, value in zip(self.results, values, strict=True):
                 dtype = upcast_compute_type(result.get_dtype())
                 (position,) = regroup(space.digits(*index), [product(result.get_size())])
@@ -127,8 +128,9 @@ class Renderer:
         ranges = dict(zip(index, self.launch.space.extents, strict=True))
         return V.graph.sizevars.simplify_with_ranges(position, ranges)
 
-    def _enter(self, coordinates: dict[str, str | None]) -> list[Any]:
-        return [self.kernel.coordinate(name, mask) for name, mask in coordinates.items()]
+    def _enter(self, coordinates: dict[str, str | None], extents: Sequence[Any] = ()) -> list[Any]:
+        described = zip_longest(coordinates, coordinates.values(), extents)
+        return [self.kernel.coordinate(*description) for description in described]
 
     def _mark(self, lines: IndentedBuffer) -> str:
         self.snippets.append(lines.getvalue())

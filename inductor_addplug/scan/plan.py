@@ -10,6 +10,7 @@ from ..tiles import Config, candidates, ceil_pow2, clamp, floor_pow2
 from .problem import ScanProblem
 
 _SMALL_ELEMENTS, _SHORT_LENGTH = 2**16, 128
+_SECTOR = 32
 _TUNED_ELEMENTS = 2**20
 CHUNK_UNIT = 1024  # a chunk is a multiple of this many steps, and so of every tile
 _MOST_CHUNKS = 512
@@ -30,6 +31,8 @@ class ScanPlan:
 
 def plan_scan(problem: ScanProblem, target: Target, settings: Settings) -> ScanPlan | Refusal:
     along_rows = problem.inner == 1 or (problem.reads_along and not problem.reads_across)
+    # Lanes that fill no sector are better scanned one by one, while they stay in the cache.
+    along_rows |= problem.lanes * problem.itemsize < _SECTOR and 2**13 < problem.length <= 2**17
     must_repeat = target.deterministic and problem.rounds
     if not (settings.force or must_repeat) and (refusal := _refusal(problem, target, along_rows)):
         return refusal
@@ -46,6 +49,8 @@ def _refusal(problem: ScanProblem, target: Target, along_rows: bool) -> Refusal 
         stock_copes = problem.length <= 8192 or problem.lanes >= 2 * target.cores
     else:
         stock_copes = is_short or problem.lanes >= 64 * target.cores
+    if stock_copes and not along_rows and problem.inner * problem.itemsize < _SECTOR:
+        return Refusal("its lanes are many, but too narrow to gain from vectors")
     if problem.beside_reduction and stock_copes:
         return Refusal("stock runs it in one kernel with a reduction over the same axis")
     return None
@@ -55,10 +60,12 @@ def _plan_rows(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
     vector = min(VECTOR_BYTES // problem.itemsize, 8)
     whole = max(ceil_pow2(problem.length), vector)
     most = floor_pow2(8192 // problem.words)  # 64 registers a thread, with four warps
-    if problem.lanes < 2 * target.cores and problem.length > 4 * most:
+    if problem.lanes < 2 * target.cores and problem.length > (4 * most if problem.inner == 1 else most):
+        if problem.lanes * problem.length < target.cores * most:  # too few tiles to fill the card
+            most //= 4
         tiles = [
             {"LANES": 1, "STEPS": steps, "WINDOW": max(_WINDOW, warps * WARP), "num_warps": warps}
-            for steps, warps in ((most, 4), (most // 2, 4), (most // 4, 4), (most // 2, 2))
+            for steps, warps in ((most, 4), (most // 2, 4), (most // 2, 2))
         ]
         reason = "few, long rows"
         return ScanPlan("row_split", reason, lambda _: candidates(tiles, tune), vector)
@@ -89,7 +96,8 @@ def _plan_rows(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
 def _plan_columns(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
     itemsize = max(problem.itemsize, 2)
     vector = min(VECTOR_BYTES // itemsize, problem.inner & -problem.inner)
-    depth = min(clamp(floor_pow2(96 // (problem.words * vector)), 2, 8), ceil_pow2(problem.length))
+    deepest = min(8 if vector >= 4 or not tune else 16, ceil_pow2(problem.length))
+    depth = min(max(floor_pow2(96 // (problem.words * vector)), 2), deepest)
 
     packed = problem.inner * itemsize < 512 and problem.inner * itemsize % 128 != 0
     widest = ceil_pow2(problem.lanes if packed else problem.inner)
@@ -106,7 +114,7 @@ def _plan_columns(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
     elif lane_bytes < 2048 * target.cores:
         shapes = [(128, 4, 4), (128, 8, 3), (64, 4, 4)]
     else:
-        shapes = [(512, 1, 1), (512, 4, 1), (128, 4, 3)]
+        shapes = [(512, 1, 1), (512, 4, 1), (512, 2, 2), (128, 4, 1)]
 
     def tile(row_bytes: int, warps: int, stages: int, loaded: int) -> Config:
         cells = warps * WARP * vector  # one vector for each thread

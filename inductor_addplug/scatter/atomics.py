@@ -82,7 +82,7 @@ def _emit_atomics(
         tile = {"ENTRIES": max(WARP // columns, 1), "COLUMNS": columns, "num_warps": 1}
         programs = ceil_div(plan.replicas, tile["ENTRIES"])
     else:
-        template, tile = "atomic_rows", atomic_tile(estimate(width))
+        template, tile = "atomic_rows", atomic_tile(operands.site.problem, estimate(width))
         programs = ceil_div(entries, tile["ENTRIES"]) * ceil_div(width, tile["COLUMNS"])
     launch = Launch(
         template,

@@ -31,7 +31,7 @@ class Ordering:
 
     def entry(self, position: Expr) -> Expr:
         number, (size,) = reader(self.entries)(position), self.entries.get_size()
-        return ops.indirect_indexing(number, size, check=False, wrap_neg=False)
+        return ops.indirect_indexing(ops.to_dtype(number, torch.int64), size, check=False, wrap_neg=False)
 
 
 def order_by_counting(operands: Operands) -> Ordering:

@@ -15,18 +15,18 @@ from .problem import ScatterProblem
 # Measured on an H200, in microseconds. They only rank strategies, so their ratios matter.
 _LAUNCH = 5.0  # with the host's share
 _BYTE = 1 / 4e6
-_ATOMIC_SECTOR = 15e-6  # one request for up to 32 bytes
+_ATOMIC_SECTOR, _CACHED_ATOMIC_SECTOR = 15e-6, 11.5e-6  # one request for up to 32 bytes
 _ATOMIC_ENTRY = 8e-6
 _SEGMENT_ENTRY = 20e-6
 _ORDER_ENTRY = 43e-6
-_ORDER_LAUNCHES = 4
+_ORDER_LAUNCHES = 5
 
 _SECTOR_BYTES = 32
 _LINE_BYTES = 128
-_CHEAP_REPLICA_CELLS = 2**19  # filling and summing this many costs about a launch
-_CACHED_REPLICA_BYTES = 24 * 2**20
+_CHEAP_REPLICA_CELLS = 2**20  # filling and summing this many costs about a launch
+_CACHED_BYTES = 22 * 2**20  # what stays in L2 beside a stream
 _PRIVATE_CELLS, _PRIVATE_LANES, _PRIVATE_STEPS = 2**22, 8192, 1024
-_MATCHING_ROUNDS, _MATCHING_TILES = 4, 2048
+_MATCHING_ENTRIES, _MATCHING_PROGRAMS = 512, 512
 _LARGE_ENTRIES = 2**15
 
 
@@ -133,9 +133,10 @@ def _plan_unordered(
 def _replicas(problem: ScatterProblem) -> int:
     """Copies of the accumulator, which spread the requests for a popular row."""
     cells = problem.rows * problem.width
-    wanted = _CHEAP_REPLICA_CELLS // cells
-    # A hub in a row of a sector or more holds up its cache slice for long.
-    if problem.width >= 4 and 4 * 4 * cells <= _CACHED_REPLICA_BYTES:
+    # Filling and summing them must cost little beside the atomics themselves.
+    wanted = min(_CHEAP_REPLICA_CELLS, problem.entries * min(problem.width, 4) // 4) // cells
+    # A hub in a row of a sector or two holds up its cache slice for long.
+    if 4 <= problem.width <= 16 and problem.entries >= 2**20 and 4 * 4 * cells <= _CACHED_BYTES:
         wanted = max(wanted, 4)
     most = 2048 if problem.fixed_output else 4  # workspace must stay in proportion as rows grow
     return floor_pow2(min(wanted, most, problem.entries // (3 * problem.rows)))
@@ -143,12 +144,13 @@ def _replicas(problem: ScatterProblem) -> int:
 
 def _is_tiny(problem: ScatterProblem) -> bool:
     """Matching takes rows times entries, so sizes that may grow rule it out."""
-    if not (problem.fixed_output and problem.fixed_entries):
-        return False
-    tile = matching_tile(problem)
-    rounds = -(-problem.entries // tile["ENTRIES"])
-    programs = problem.rows * -(-problem.width // tile["COLUMNS"])
-    return rounds <= _MATCHING_ROUNDS and rounds * programs <= _MATCHING_TILES
+    programs = problem.rows * -(-problem.width // matching_tile(problem)["COLUMNS"])
+    is_fixed = problem.fixed_output and problem.fixed_entries
+    return is_fixed and problem.entries <= _MATCHING_ENTRIES and programs <= _MATCHING_PROGRAMS
+
+
+def _stays_cached(problem: ScatterProblem) -> bool:
+    return problem.rows * problem.width * accumulator_type(problem.dtype).itemsize <= _CACHED_BYTES
 
 
 def _is_large(problem: ScatterProblem, settings: Settings) -> bool:
@@ -174,10 +176,11 @@ def _atomics_time(problem: ScatterProblem, plan: ScatterPlan, launch: float) -> 
         return 0
     row_bytes = problem.width * accumulator_type(problem.dtype).itemsize
     sectors = -(-row_bytes // _SECTOR_BYTES)
+    sector_time = _CACHED_ATOMIC_SECTOR if _stays_cached(problem) else _ATOMIC_SECTOR
     extra_passes = 0 if plan.direct else 2 * plan.replicas
     return (
         (2 if plan.direct else 3) * launch
-        + problem.entries * (_ATOMIC_ENTRY + sectors * _ATOMIC_SECTOR)
+        + problem.entries * (_ATOMIC_ENTRY + sectors * sector_time)
         + problem.rows * row_bytes * extra_passes * _BYTE
     )
 
@@ -222,18 +225,18 @@ def segment_tiles(width: int, itemsize: int, gathers: bool, tune: bool) -> list[
         return {"ROWS": max(warps * WARP // lanes, 1), "COLUMNS": columns, "num_warps": warps}
 
     if gathers:
-        shapes = [(_LINE_BYTES, 1), (_LINE_BYTES, 2), (2 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 2)]
+        shapes = [(2 * _LINE_BYTES, 1), (_LINE_BYTES, 1), (4 * _LINE_BYTES, 2)]
     else:
         shapes = [(4 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 2), (8 * _LINE_BYTES, 1)]
     return candidates([tile(*shape) for shape in shapes], tune)
 
 
 def matching_tile(problem: ScatterProblem) -> Config:
-    entries = clamp(ceil_pow2(problem.entries) // 2, 16, 1024)
-    columns = min(ceil_pow2(problem.width), max(8192 // entries, 32))
-    return {"ENTRIES": min(entries, 8192 // columns), "COLUMNS": columns, "num_warps": 4}
+    entries, columns = ceil_pow2(problem.entries), min(ceil_pow2(problem.width), 256)
+    return {"ENTRIES": entries, "BATCH": min(entries, 16), "COLUMNS": columns, "num_warps": 4}
 
 
-def atomic_tile(width: int) -> Config:
-    columns = min(ceil_pow2(width), 32)
-    return {"ENTRIES": clamp(1024 // columns, 32, 256), "COLUMNS": columns, "num_warps": 4}
+def atomic_tile(problem: ScatterProblem, width: int) -> Config:
+    """Whole rows, or one cache line of them at a time where that keeps the sums in L2."""
+    columns = min(ceil_pow2(width), 128 if _stays_cached(problem) or width < 64 else 32)
+    return {"ENTRIES": clamp(1024 // columns, 16, 256), "COLUMNS": columns, "num_warps": 4}

@@ -59,7 +59,7 @@ def sum_segments(
     fans = span_fans(problem.entries)
     for level, fan in enumerate(fans):
         spans = shared.spans_inside_rows(operands, math.prod(fans[: level + 1]))
-        tile = tiles[0] if level == 0 else segment_tiles(problem.width, 4, True, tune=False)[0]
+        tile = tiles[0] if level == 0 else segment_tiles(min(problem.width, 32), 4, True, tune=False)[0]
         levels.append(spans.totals(levels[-1], fan, reduction, tile, plan.cores, operands.device))
 
     def by_segment(load: Load) -> Producer:

@@ -1,0 +1,62 @@
+"""`python -m inductor_addplug`: compiles a small model, checks it, and shows what was fused."""
+
+import argparse
+import functools
+import os
+import sys
+
+import torch
+from torch import Tensor
+
+import inductor_addplug
+
+from .target import interpreting
+from .timing import device_microseconds
+from .versions import complaint
+
+_TOLERANCE = 1e-5
+
+
+def model(x: Tensor, offset: Tensor, edges: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """An add, a scatter and a scan, in plain PyTorch."""
+    h = torch.tanh(x + offset)
+    source, destination = edges
+    gathered = torch.zeros_like(h).index_add(0, destination, h[source] * weight[:, None]).relu()
+    return (gathered * 0.5).cumsum(0), h
+
+
+def main() -> int:
+    argparse.ArgumentParser(prog="python -m inductor_addplug", description=__doc__).parse_args()
+    if problem := complaint():
+        sys.exit(problem)
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
+    if interpreting():
+        device, nodes, edges, options = "cpu", 48, 400, {"addplug.force": True}
+        print("No GPU is in use: the kernels run in Triton's interpreter, and nothing is timed.\n")
+    else:
+        device, nodes, edges, options = "cuda", 100_000, 1_500_000, {}
+        print(f"{torch.cuda.get_device_name()}: {nodes:,} nodes, {edges:,} edges, 128 features\n")
+
+    torch.manual_seed(0)
+    with torch.device(device):
+        features = torch.randn(nodes, 128), torch.randn(nodes, 1)
+        args = (*features, torch.randint(nodes, (2, edges)), torch.rand(edges))
+    print(inductor_addplug.explain(model, options=options)(*args))
+
+    compiled = torch.compile(model, backend="addplug", options=options)
+    exact = model(*(arg.double() if arg.is_floating_point() else arg for arg in args))
+    pairs = zip(compiled(*args), exact, strict=True)
+    error = max(float((got - want).norm() / want.norm()) for got, want in pairs)
+    is_right = error < _TOLERANCE
+    print(f"\nRelative error against eager float64: {error:.1e} ({'ok' if is_right else 'WRONG'})")
+
+    if device == "cuda":
+        peers = {"eager": model, "stock Inductor": torch.compile(model), "addplug": compiled}
+        for name, run in peers.items():
+            print(f"{name:15}{device_microseconds(functools.partial(run, *args)):9.0f} µs")
+    return 0 if is_right else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

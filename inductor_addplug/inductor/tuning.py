@@ -1,0 +1,30 @@
+"""Timing a kernel's configs on its first call. Generated kernels import this."""
+
+from typing import Any
+
+import torch
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+_RUNS = 5
+_HOST_LEAD_CYCLES = 1_000_000
+
+
+class Tuner(CachingAutotuner):
+    """Stock's timer counts the host's launch time, which drowns kernels under 100 µs."""
+
+    def bench(self, launcher: Any, *args: Any, with_profiler: bool = False, **kwargs: Any) -> float:
+        stream = torch.cuda.current_stream()
+        cache_bytes = torch.cuda.get_device_properties(stream.device).L2_cache_size
+        evictor = torch.empty(cache_bytes // 4, dtype=torch.float32, device=stream.device)
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_RUNS)]
+        for start, end in events:
+            own_args, own_kwargs = self.maybe_clone_args((), *args, **kwargs)
+            self.reset_to_zero_args(*args, **kwargs)
+            evictor.sum()
+            torch.cuda._sleep(_HOST_LEAD_CYCLES)
+            start.record()
+            launcher(*own_args, **own_kwargs, stream=stream.cuda_stream)
+            end.record()
+            del own_args, own_kwargs  # one copy at a time
+        stream.synchronize()
+        return float(min(start.elapsed_time(end) for start, end in events))

@@ -1,0 +1,58 @@
+"""Full-size functions for `test_gpu_code.py`. Run as a script, it compiles them and prints JSON."""
+
+import json
+import sys
+
+import torch
+
+BF16, INDEX = torch.bfloat16, torch.int64
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def add(a, b):
+    return a + b
+
+
+def propagate(x, src, dst, weight):
+    message = x[src] * weight[:, None]
+    return torch.zeros_like(x).scatter_add(0, dst[:, None].expand_as(message), message).relu()
+
+
+def graph(width, dtype):
+    edges = meta(1_500_000, dtype=INDEX), meta(1_500_000, dtype=INDEX), meta(1_500_000, dtype=dtype)
+    return meta(120_000, width, dtype=dtype), *edges
+
+
+def recurrence(gate, x):
+    return torch.ops.addplug.scan(x, 1, "sum", gate, None, True, False)
+
+
+# The function, its arguments, and whether sizes are dynamic.
+CASES = {
+    "odd_add": (add, [meta(4093, 4099, dtype=BF16) for _ in range(2)], False),
+    "odd_rows": (add, [meta(511, 30_011, dtype=BF16), meta(511, 1, dtype=BF16)], False),
+    "dynamic_rows": (add, [meta(3000, 2048, dtype=BF16), meta(3000, 1, dtype=BF16)], True),
+    "transposed_add": (add, [meta(2048, 4096), meta(4096, 2048).t()], False),
+    "concatenated_add": (lambda a, b: torch.cat([a + 1, b + 2], 1) + 3, [meta(4096, 512), meta(4096, 256)], False),
+    "graph": (propagate, graph(256, torch.float32), False),
+    "dynamic_graph": (propagate, graph(128, BF16), True),
+    "narrow_graph": (propagate, graph(4, torch.float32), False),
+    "small_scatter": (lambda b, i, r: b.index_add(0, i, r), [meta(16, 1024, dtype=BF16), meta(64, dtype=INDEX), meta(64, 1024, dtype=BF16)], False),
+    "columns": (lambda x: (x * 2).cumsum(0).relu(), [meta(4096, 6144)], False),
+    "dynamic_columns": (lambda x: (x * 2).cumsum(1).relu(), [meta(6, 2000, 1536, dtype=BF16)], True),
+    "many_loads": (lambda x, y, z, w: (x * y + z).cumsum(0) * w, [meta(4096, 6144) for _ in range(4)], False),
+    "reversed_rows": (lambda x: x.flip(1).cumsum(1).flip(1), [meta(2048, 6144)], False),
+    "flat": (lambda x: x.cumsum(0), [meta(2**25)], False),
+    "recurrence": (recurrence, [meta(8, 2048, 1024), meta(8, 2048, 1024)], False),
+}
+
+if __name__ == "__main__":
+    import offline
+
+    import inductor_addplug.library  # noqa: F401
+
+    offline.pretend(offline.H100)
+    json.dump({name: offline.describe(*case) for name, case in CASES.items()}, sys.stdout)

@@ -1,0 +1,69 @@
+"""What an H100 would be given, read from sm_90 binaries that are compiled with no GPU."""
+
+import json
+import re
+
+import pytest
+from gpu_code_cases import CASES
+from harness import python
+
+pytestmark = pytest.mark.xdist_group("gpu_code")
+
+SHARED_BYTES = 232_448
+# Launches in all, and the kernel that does the work.
+EXPECTED = {
+    "odd_add": (1, "flat_tiles"),
+    "odd_rows": (1, "flat_tiles"),
+    "dynamic_rows": (1, "row_tiles"),
+    "transposed_add": (1, "row_tiles"),
+    "concatenated_add": (1, "flat_tiles"),
+    "graph": (10, "sorted_segments"),
+    "dynamic_graph": (10, "sorted_segments"),
+    "narrow_graph": (3, "atomic_rows"),
+    "small_scatter": (1, "matching_entries"),
+    "columns": (1, "column_walk"),
+    "dynamic_columns": (1, "column_walk"),
+    "many_loads": (1, "column_walk"),
+    "reversed_rows": (1, "row_walk"),
+    "flat": (2, "row_split"),
+    "recurrence": (1, "column_walk"),
+}
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    done = python("-m", "gpu_code_cases", TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout)
+
+
+def main_binaries(compiled, case):
+    (binaries,) = [found for name, found in compiled[case]["binaries"].items() if EXPECTED[case][1] in name]
+    return binaries
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_launch_count(compiled, case):
+    assert len(compiled[case]["launches"]) == EXPECTED[case][0], compiled[case]["launches"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_config_fits_the_card_without_spills(compiled, case):
+    for name, binaries in compiled[case]["binaries"].items():
+        for binary in binaries:
+            assert binary["shared"] <= SHARED_BYTES and binary["spills"] == 0, (name, binary)
+
+
+@pytest.mark.parametrize("case", sorted(CASES.keys() - {"small_scatter"}))
+def test_the_main_kernel_moves_sixteen_bytes_a_thread(compiled, case):
+    for binary in main_binaries(compiled, case):
+        accesses = binary["accesses"]
+        assert "LDG128" in accesses and accesses.keys() & {"STG128", "REDG128"}, binary
+
+
+@pytest.mark.parametrize("case", ["graph", "dynamic_graph", "narrow_graph"])
+def test_messages_are_never_stored(compiled, case):
+    edges, width = CASES[case][1][1].numel(), CASES[case][1][0].shape[1]
+    shapes = compiled[case]["allocations"]
+    assert shapes
+    assert not any(re.fullmatch(rf"({edges}|s\d+), ({width}|s\d+)", shape) for shape in shapes[:-1]), shapes

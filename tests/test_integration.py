@@ -1,0 +1,223 @@
+"""The ways in, the settings, the report, and living beside stock Inductor."""
+
+import pytest
+import torch
+from harness import DEVICE, FORCE, assert_matches, check, generated_code, picks, plugged, python, rand
+from torch._dynamo.utils import counters
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+import inductor_addplug
+from inductor_addplug import backend
+
+
+def model(x, index, bias):
+    summed = torch.zeros_like(x).index_add(0, index, x * 2).relu()
+    return summed.cumsum(0).sin(), x + bias
+
+
+def inputs():
+    return rand(20, 128), picks(20, 20), rand(20, 1)
+
+
+def code_of(compiled, *args):
+    torch.compiler.reset()
+    with generated_code() as modules:
+        compiled(*args)
+    return "".join(modules)
+
+
+def ours(code):
+    return "def triton_addplug" in code
+
+
+def test_disable_leaves_a_family_to_stock(monkeypatch):
+    monkeypatch.setenv("ADDPLUG_DISABLE", "scan, add")
+    run = check(model, *inputs(), runs="sorted_segments")
+    assert not {"column_walk", "flat_tiles"} & set(run.templates)
+
+
+def test_an_option_beats_its_variable(monkeypatch):
+    monkeypatch.setenv("ADDPLUG_DISABLE", "scan")
+    monkeypatch.setenv("ADDPLUG_FORCE", "1")
+    run = check(model, *inputs(), runs="column_walk", options={"addplug.disable": ["scatter"]})
+    assert "sorted_segments" not in run.templates
+
+
+@pytest.mark.parametrize(
+    ("options", "variables", "message"),
+    [
+        ({"addplug.forse": True}, {}, "addplug.disable, addplug.force"),
+        ({"addplug.force": "maybe"}, {}, "valid values are 0 and 1"),
+        ({"addplug.disable": "sort"}, {}, "add, scatter, scan"),
+        ({}, {"ADDPLUG_DISABLE": "scans"}, "ADDPLUG_DISABLE.*add, scatter, scan"),
+        ({}, {"ADDPLUG_FORSE": "1"}, "ADDPLUG_DISABLE, ADDPLUG_FORCE"),
+        ({"no_such_inductor_option": 1}, {}, "no_such_inductor_option"),
+    ],
+)
+def test_a_bad_setting_lists_the_valid_ones(monkeypatch, options, variables, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(RuntimeError, match=message):
+        plugged(model, options=options)(*inputs())
+
+
+@pytest.mark.parametrize("version", ["2.10.0+cu128", "2.17.0a0+git1234", "3.0.0"])
+def test_an_unsupported_torch_is_named(monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", version)
+    with pytest.raises(RuntimeError, match=r"supports torch 2\.11 to 2\.16"):
+        inductor_addplug.inductor_configs()
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune-no-cudagraphs"])
+def test_modes(monkeypatch, mode):
+    monkeypatch.setenv("ADDPLUG_FORCE", "1")
+    check(model, *inputs(), runs="sorted_segments", options=None, mode=mode, slack=10)
+
+
+class Counting(CustomGraphPass):
+    calls = 0
+
+    def __call__(self, graph):
+        self.calls += 1
+
+    def uuid(self):
+        return "counting"
+
+
+def test_a_users_passes_still_run():
+    before, seen, schedules = Counting(), [], []
+
+    def after(graph):  # a plain function, which no cache can key
+        seen.extend(str(node.target) for node in graph.nodes)
+
+    def schedule(nodes):
+        schedules.append(nodes)
+        return nodes
+
+    options = {**FORCE, "post_grad_custom_post_pass": after, "_pre_fusion_custom_pass": schedule}
+    with torch._inductor.config.patch(post_grad_custom_pre_pass=before):
+        for _ in range(2):
+            assert ours(code_of(plugged(model, options=options), *inputs()))
+    assert (before.calls, len(schedules), seen.count("aten.cumsum.default")) == (2, 2, 2)
+
+
+def test_stock_and_plugin_never_share_a_cached_graph(monkeypatch):
+    def fn(x):
+        return (x * 1.25).cumsum(0)
+
+    def hits():
+        return counters["inductor"]["fxgraph_cache_hit"]
+
+    # With the scan left to stock, only the cache key tells these compilations apart.
+    same_backend = {"cpu_backend": "triton"} if DEVICE == "cpu" else None
+    x, start = rand(30, 8), hits()
+    assert ours(code_of(plugged(fn), x))
+    assert not ours(code_of(torch.compile(fn, options=same_backend), x))
+    assert not ours(code_of(plugged(fn, options={"addplug.disable": "scan"}), x))
+    assert hits() == start
+    assert ours(code_of(plugged(fn), x))
+    assert hits() == start + 1
+    monkeypatch.setattr(backend, "_source_hash", lambda: "another release")
+    assert ours(code_of(plugged(fn), x))
+    assert hits() == start + 1
+
+
+def test_a_late_backward_belongs_to_its_own_compilation():
+    def fn(x):
+        return x.cumsum(0) * 3
+
+    x = rand(31, 8).requires_grad_()
+    with_plugin = plugged(fn)(x)
+    stock = torch.compile(fn, options={"cpu_backend": "triton"})(x)
+    for result, expected in ((stock, False), (with_plugin, True)):
+        with generated_code() as modules:
+            result.sum().backward()
+        assert modules and ours("".join(modules)) == expected
+
+
+def test_explain_reports_forward_and_backward_with_warm_caches():
+    x, index, bias = inputs()
+    plugged(model)(x.requires_grad_(), index, bias)[0].sum().backward()
+    x.grad = None
+    for _ in range(2):
+        report = inductor_addplug.explain(model, options=FORCE)(x, index, bias=bias)
+        (scatter,) = [site for site in report.sites if site.op == "index_add"]
+        assert scatter.template == "sorted_segments"
+        assert scatter.source == f"{__file__}:{model.__code__.co_firstlineno + 1}"
+        assert {"mul", "relu"} <= set(scatter.fused)
+        assert [site.template for site in report.sites if site.op == "cumsum"] == ["column_walk"] * 2
+    assert x.grad is None
+    assert all(word in str(report) for word in ("template", "sorted_segments", "flat_tiles"))
+
+
+def test_explain_gives_reasons_and_uses_up_no_recompilations():
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for _ in range(2):
+            sites = inductor_addplug.explain(model, options={"addplug.disable": "scan"})(*inputs()).sites
+            reasons = {site.op: site.reason for site in sites if site.template is None}
+            assert "disabled" in reasons["cumsum"] and "small" in reasons["add"]
+        check(model, *inputs(), runs="column_walk", slack=10)
+
+
+SCRIPT = """
+import sys, torch
+print("heavy", [name for name in ("triton", "torch._dynamo", "torch._inductor") if name in sys.modules])
+from torch._inductor.utils import run_and_get_code
+x = torch.ones(30, 4, device="{device}")
+for _ in range(2):
+    torch.compiler.reset()
+    result, (code,) = run_and_get_code(torch.compile(lambda x: x.cumsum(0), {arguments}), x)
+    print("ours", "def triton_addplug" in code, result[-1].tolist())
+"""
+
+
+def run_script(arguments="", device=DEVICE, **env):
+    done = python("-c", SCRIPT.format(device=device, arguments=arguments), **env)
+    assert done.returncode == 0, done.stderr
+    assert "heavy []" in done.stdout and "[30.0, 30.0, 30.0, 30.0]" in done.stdout
+    return done
+
+
+def test_the_variable_plugs_into_an_unchanged_script_and_logs_every_time():
+    done = run_script("options={'addplug.force': True}", ADDPLUG="1", TORCH_LOGS="+inductor_addplug")
+    assert done.stdout.count("ours True") == 2
+    assert done.stderr.count("column_walk") == 2
+
+
+def test_without_the_variable_nothing_changes():
+    assert "ours True" not in run_script(ADDPLUG_FORCE="1").stdout
+
+
+def test_without_the_interpreter_cpu_tensors_go_to_stock():
+    done = run_script("backend='addplug'", "cpu", TRITON_INTERPRET=None, ADDPLUG_FORCE="1", TORCH_LOGS="inductor_addplug")
+    assert "ours True" not in done.stdout
+    assert "not on an NVIDIA GPU" in done.stderr
+
+
+def test_a_bad_variable_never_breaks_import_torch():
+    done = python("-c", "import torch", ADDPLUG="yes")
+    assert done.returncode == 0 and "valid values are 0 and 1" in done.stderr
+
+
+def test_the_demo():
+    done = python("-m", "inductor_addplug", TRITON_INTERPRET=None)
+    assert done.returncode == 0, done.stderr
+    expected = "stock Inductor" if DEVICE == "cuda" else "interpreter"
+    assert all(word in done.stdout for word in ("sorted_segments", "column_walk", "flat_tiles", "(ok)", expected))
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="the interpreter cannot be exported")
+def test_aot_inductor(tmp_path):
+    class Model(torch.nn.Module):
+        forward = staticmethod(model)
+
+    rows = torch.export.Dim("rows", min=2)
+    program = torch.export.export(Model(), inputs(), dynamic_shapes=[{0: rows}] * 3)
+    path, configs = str(tmp_path / "model.pt2"), inductor_addplug.inductor_configs(FORCE)
+    with generated_code() as modules:
+        torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
+    assert "addplug_sorted_segments" in "".join(modules) or b"addplug" in (tmp_path / "model.pt2").read_bytes()
+    args = rand(333, 128), picks(333, 333), rand(333, 1)
+    exact = model(args[0].double(), args[1], args[2].double())
+    for got, want in zip(torch._inductor.aoti_load_package(path)(*args), exact, strict=True):
+        assert_matches(got, want, slack=100)

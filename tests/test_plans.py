@@ -1,0 +1,64 @@
+"""Plans are pure, so they are checked for many sizes and cards with no device."""
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from inductor_addplug.report import Refusal
+from inductor_addplug.scan.plan import CHUNK_UNIT, plan_scan
+from inductor_addplug.scan.problem import ScanProblem
+from inductor_addplug.scatter.plan import plan_in_place, plan_scatters
+from inductor_addplug.scatter.problem import ScatterProblem
+from inductor_addplug.settings import Settings
+from inductor_addplug.target import WARP, Target
+
+seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
+sizes = st.integers(0, 24).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
+targets = st.builds(Target, st.sampled_from([24, 108, 132]), st.sampled_from([101_376, 232_448]), st.booleans())
+H100, DEFAULT = Target(132, 232_448), Settings()
+
+
+def strategies(*problems, target=H100):
+    return [plan.strategy for plan in plan_scatters(problems, target, DEFAULT)]
+
+
+def test_wide_rows_are_sorted_and_narrow_ones_are_not():
+    assert strategies(ScatterProblem(10**5, 10**6, 256, torch.float32)) == ["segments"]
+    assert strategies(ScatterProblem(10**5, 10**6, 4, torch.float32)) == ["atomics"]
+
+
+def test_a_count_uses_an_ordering_only_if_there_is_one():
+    count = ScatterProblem(10**5, 10**6, 1, torch.float32, counts=True)
+    assert strategies(count) == ["atomics"]
+    assert strategies(count, ScatterProblem(10**5, 10**6, 256, torch.float32)) == ["count", "segments"]
+
+
+@seeded
+@given(sizes, sizes, sizes, st.sampled_from([torch.float32, torch.bfloat16]), targets, st.booleans())
+def test_scatter_plans_keep_the_guarantees(rows, entries, width, dtype, target, fixed):
+    problem = ScatterProblem(rows, entries, width, dtype, fixed_output=fixed)
+    (plan,) = plan_scatters([problem], target, DEFAULT)
+    for chosen in filter(None, [plan, plan_in_place(problem, plan, target, DEFAULT)]):
+        assert not (chosen.direct and dtype == torch.bfloat16)
+        assert (chosen.replicas - 1) * rows * width <= 2**23
+        if target.deterministic:
+            assert chosen.strategy in ("private", "matching") or (chosen.stable and not chosen.tune)
+
+
+@seeded
+@given(sizes, sizes, sizes, st.sampled_from([1, 2, 4, 8]), st.integers(1, 9), st.integers(0, 64), targets)
+def test_scan_tiles_are_legal(outer, length, inner, itemsize, words, loaded, target):
+    plan = plan_scan(ScanProblem(outer, length, inner, itemsize, words), target, DEFAULT)
+    if isinstance(plan, Refusal):
+        assert not target.deterministic
+        return
+    tiles = plan.tiles(loaded)
+    assert len(tiles) == 1 or not target.deterministic
+    for tile in tiles:
+        assert all(size.bit_count() == 1 for name, size in tile.items() if name != "STAGES")
+        steps = tile.get("STEPS") or tile["STRIPS"] * plan.depth
+        assert steps % plan.depth == 0
+        assert (tile.get("STAGES", 1) - 1) * tile["LANES"] * steps * loaded <= target.shared_bytes
+        assert plan.chunks == 1 or CHUNK_UNIT % steps == 0
+        # Threads that shared a seat could disagree on when to stop waiting.
+        assert tile.get("WINDOW", 2**20) >= tile["num_warps"] * WARP
