@@ -73,7 +73,9 @@ def main() -> None:
         sys.exit("The benchmarks need an NVIDIA GPU.")
     torch.utils.deterministic.fill_uninitialized_memory = False
 
-    cases = {name: make for name, make in (PLAIN | OPERATORS).items() if re.search(options.only, name)}
+    cases = {
+        name: make for name, make in (PLAIN | OPERATORS).items() if re.search(options.only, name)
+    }
     rows = {}
     for number, (name, make) in enumerate(cases.items(), 1):
         print(f"[{number}/{len(cases)}] {name}", file=sys.stderr)

@@ -21,7 +21,7 @@ def autoload() -> None:
         warnings.warn(f"{problem}: torch.compile runs stock Inductor", stacklevel=2)
         return
 
-    class InductorWithAddplug(torch._TorchCompileInductorWrapper):  # type: ignore[name-defined]
+    class InductorWithAddplug(torch._TorchCompileInductorWrapper):
         def __init__(self, mode: str | None, options: Any, *args: Any, **kwargs: Any) -> None:
             self.addplug_options, options = split_options(options)
             super().__init__(mode, options, *args, **kwargs)

@@ -86,7 +86,9 @@ def _scan_by_doubling(ops: Any, inputs: Sequence[Any]) -> list[Any]:
     reach = 1
     while reach < len(arrays[0]):
         joined = _combine(ops, inputs, [np.roll(a, reach, 0) for a in arrays], arrays)
-        arrays = [np.concatenate([a[:reach], b[reach:]]) for a, b in zip(arrays, joined, strict=True)]
+        arrays = [
+            np.concatenate([a[:reach], b[reach:]]) for a, b in zip(arrays, joined, strict=True)
+        ]
         reach *= 2
     pairs = zip(arrays, inputs, strict=True)
     return [_tensor(np.moveaxis(array, 0, ops.axis), tensor.dtype) for array, tensor in pairs]

@@ -57,7 +57,10 @@ def restarting(
 
     def combine_segments(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
         pairs = zip(later[:-1], combine(earlier[:-1], later[:-1]), strict=True)
-        return [*(torch.where(later[-1], own, both) for own, both in pairs), earlier[-1] | later[-1]]
+        return [
+            *(torch.where(later[-1], own, both) for own, both in pairs),
+            earlier[-1] | later[-1],
+        ]
 
     return combine_segments
 
@@ -168,7 +171,11 @@ _rank.register_fake(lambda target, index: index.new_empty(index.shape, dtype=tor
 def _replay(target: Tensor, index: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """Adds entries one at a time to a copy. For each: what it found, and its row's last entry."""
     ranks = _ranks_in_index_order(target, index)
-    totals, found, last = target.clone(), values.new_empty(values.shape), ranks.new_empty(len(target))
+    totals, found, last = (
+        target.clone(),
+        values.new_empty(values.shape),
+        ranks.new_empty(len(target)),
+    )
     for entries in ranks.argsort(stable=True).split(ranks.bincount().tolist()):
         rows = index[entries]
         found[entries] = totals[rows]

@@ -41,7 +41,9 @@ class Report:
         for site, count in Counter(self.sites).items():
             fused = ", ".join(site.fused) or "-"
             source = _printable(site.source)
-            table.append((site.op, str(count), source, site.template or "stock", fused, site.reason))
+            table.append(
+                (site.op, str(count), source, site.template or "stock", fused, site.reason)
+            )
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 
@@ -71,7 +73,9 @@ def _is_logged() -> bool:
 
 
 def record(node: Node, template: str | None, reason: str, neighbours: Iterable[Node] = ()) -> None:
-    fused = {op_name(other) for other in neighbours if other.op == "call_function" and other != node}
+    fused = {
+        op_name(other) for other in neighbours if other.op == "call_function" and other != node
+    }
     site = Site(op_name(node), _source(node), template, reason, tuple(sorted(fused - _NOT_WORK)))
     if _is_logged():
         outcome = f"{template}, with {', '.join(site.fused) or 'nothing'}" if template else "stock"

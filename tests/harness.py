@@ -20,7 +20,12 @@ FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 DTYPES = [*FLOATS, *INTEGERS, torch.bool]
 # One rounding for half precision; room for a sum's reordering otherwise.
-TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+TOLERANCE = {
+    torch.float64: 1e-12,
+    torch.float32: 1e-5,
+    torch.float16: 2**-10,
+    torch.bfloat16: 2**-7,
+}
 
 
 def rand(*shape, dtype=torch.float32):
@@ -75,7 +80,11 @@ def copies(args, convert=lambda storage: storage.clone()):
         key = tensor.untyped_storage().data_ptr(), tensor.dtype
         if key not in storages:
             storages[key] = convert(whole_storage(tensor))
-        return storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+        return (
+            storages[key]
+            .as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            .detach()
+        )
 
     return tree_map_only(torch.Tensor, copy, args)
 
@@ -85,7 +94,9 @@ def whole_storage(tensor):
 
 
 def exact_copies(args):
-    return copies(args, lambda s: s.to("cpu", torch.float64 if s.is_floating_point() else s.dtype, copy=True))
+    return copies(
+        args, lambda s: s.to("cpu", torch.float64 if s.is_floating_point() else s.dtype, copy=True)
+    )
 
 
 def observe(fn, args, grad):

@@ -96,7 +96,9 @@ def binaries(name, source):
     for config in tuner.configs:
         meta = tuner._create_compile_meta(config)
         kernel = triton.compile(
-            triton.compiler.ASTSource(tuner.fn, meta["signature"], meta["constants"], meta["configs"][0]),
+            triton.compiler.ASTSource(
+                tuner.fn, meta["signature"], meta["constants"], meta["configs"][0]
+            ),
             target=GPUTarget("cuda", meta["cc"], 32),
             options=tuner._create_compile_options(config, meta),
         )
@@ -111,7 +113,9 @@ def binaries(name, source):
             "shared": kernel.metadata.shared,
             "registers": int(re.search(r"REG:(\d+)", dump)[1]),
             "spills": len(re.findall(r"\bSTL\b", dump)),
-            "accesses": Counter(f"{kind.replace('GSTS', 'G')}{_bits(tail)}" for kind, tail in accesses),
+            "accesses": Counter(
+                f"{kind.replace('GSTS', 'G')}{_bits(tail)}" for kind, tail in accesses
+            ),
         }
 
 
@@ -127,7 +131,8 @@ def describe(fn, args, dynamic=False, options=None):
     sources = re.findall(r"async_compile.triton\('(triton_addplug_\w+)', '''(.*?)'''", code, re.S)
     calls = code[code.index("def call(") :]
     return {
-        "launches": re.findall(r"(\w+)\.run\(", calls) + re.findall(r"= (torch\.ops\.[\w.]+)\(", calls),
+        "launches": re.findall(r"(\w+)\.run\(", calls)
+        + re.findall(r"= (torch\.ops\.[\w.]+)\(", calls),
         "allocations": re.findall(r"empty_strided_cuda\(\((.*?)\)", calls),
         "binaries": {name: list(binaries(name, source)) for name, source in sources},
     }

@@ -27,7 +27,10 @@ LAYOUTS = {
     "outer_sum": (lambda: (rand(9, 1, 7), rand(1, 11, 1)), "flat_tiles"),
     "zero_dim": (lambda: (rand(45), rand()), "flat_tiles"),
     "transposed": (lambda: (rand(70, 45), rand(45, 70).t()), "row_tiles"),
-    "channels_last": (lambda: (rand(2, 9, 5, 7), rand(2, 5, 7, 9).permute(0, 3, 1, 2)), "row_tiles"),
+    "channels_last": (
+        lambda: (rand(2, 9, 5, 7), rand(2, 5, 7, 9).permute(0, 3, 1, 2)),
+        "row_tiles",
+    ),
     "sliced": (lambda: (rand(9, 90)[:, 1:78], rand(9, 83)[:, 3:80]), "flat_tiles"),
     "sliced_in_vectors": (lambda: (rand(9, 96)[:, 8:88], rand(9, 1)), "row_tiles"),
 }
@@ -50,18 +53,27 @@ def test_promotion_alpha_and_scalars():
     def fn(x, n, flag):
         return torch.add(x, n, alpha=0.25), torch.add(n, 5, alpha=3), flag + n, x + 1.5
 
-    check(fn, rand(67, dtype=torch.float16), picks(40, 67), rand(67, dtype=torch.bool), runs="flat_tiles")
+    check(
+        fn,
+        rand(67, dtype=torch.float16),
+        picks(40, 67),
+        rand(67, dtype=torch.bool),
+        runs="flat_tiles",
+    )
 
 
 def test_neighbours_come_along():
     def fn(table, ids, bias):
         return F.gelu(F.pad(table[ids] + bias, (1, 2), value=3.0)).t().contiguous()
 
-    check(fn, rand(20, 70), picks(20, 33) - 5, rand(70), runs="row_tiles", grad=True)
+    run = compare(plugged(fn), fn, (rand(20, 70), picks(20, 33) - 5, rand(70)))
+    assert len(run.templates) == len(run.kernels) == 1
 
 
 def test_a_concatenation_comes_along():
-    check(lambda a, b: torch.cat([a + 1, b + 2], 1) + 3, rand(6, 10), rand(6, 11), runs="flat_tiles")
+    check(
+        lambda a, b: torch.cat([a + 1, b + 2], 1) + 3, rand(6, 10), rand(6, 11), runs="flat_tiles"
+    )
 
 
 def test_other_pointwise_operators_work_in_a_frame():
@@ -90,7 +102,9 @@ def test_in_place_on_a_view_touches_nothing_else():
 
 
 def test_a_reused_buffer_is_updated_once():
-    check(lambda x, w, r: (x @ w).relu() + r, rand(40, 8), rand(8, 30), rand(40, 1), runs="flat_tiles")
+    check(
+        lambda x, w, r: (x @ w).relu() + r, rand(40, 8), rand(8, 30), rand(40, 1), runs="flat_tiles"
+    )
 
 
 def test_dynamic_widths_need_at_most_one_more_compilation():

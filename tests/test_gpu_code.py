@@ -38,7 +38,9 @@ def compiled():
 
 
 def main_binaries(compiled, case):
-    (binaries,) = [found for name, found in compiled[case]["binaries"].items() if EXPECTED[case][1] in name]
+    (binaries,) = [
+        found for name, found in compiled[case]["binaries"].items() if EXPECTED[case][1] in name
+    ]
     return binaries
 
 
@@ -66,4 +68,6 @@ def test_messages_are_never_stored(compiled, case):
     edges, width = CASES[case][1][1].numel(), CASES[case][1][0].shape[1]
     shapes = compiled[case]["allocations"]
     assert shapes
-    assert not any(re.fullmatch(rf"({edges}|s\d+), ({width}|s\d+)", shape) for shape in shapes[:-1]), shapes
+    assert not any(
+        re.fullmatch(rf"({edges}|s\d+), ({width}|s\d+)", shape) for shape in shapes[:-1]
+    ), shapes

@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from harness import DEVICE, FLOATS, INTEGERS, assert_matches, check, generated_code, picks, plugged, python, rand, skewed
+from harness import (
+    DEVICE,
+    FLOATS,
+    INTEGERS,
+    assert_matches,
+    check,
+    generated_code,
+    picks,
+    plugged,
+    python,
+    rand,
+    skewed,
+)
 
 from inductor_addplug import ops
 
@@ -46,7 +58,8 @@ def fn(x, src, dst, flat):
     return wide, x.new_zeros(50).index_add(0, src % 50, flat[: len(src)]), flat.cumsum(0)
 args = rand(9001, 64), skewed(9001, 400_000), skewed(9001, 400_000), rand(3_000_017)
 for _ in range(3):
-    print(hashlib.sha256(b"".join(t.cpu().numpy().tobytes() for t in plugged(fn, options={})(*args))).hexdigest())
+    results = plugged(fn, options={})(*args)
+    print(hashlib.sha256(b"".join(t.cpu().numpy().tobytes() for t in results)).hexdigest())
 """
 
 
@@ -96,7 +109,10 @@ class TestPast32Bits:
     @pytest.mark.parametrize(("width", "template"), [(1024, "sorted_segments"), (1, "atomic_rows")])
     def test_scatter_behind_an_int32_index(self, width, template):
         entries = 2**31 // width + 4099
-        index, rows = picks(1001, entries, dtype=torch.int32), picks(3, entries, width, dtype=torch.int8)
+        index, rows = (
+            picks(1001, entries, dtype=torch.int32),
+            picks(3, entries, width, dtype=torch.int8),
+        )
         base = picks(9, 1001, width, dtype=torch.int8)
         got = run_ours(lambda b, i, r: b.index_add(0, i, r), base, index, rows, runs=template)
         want = base.int()

@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from harness import DEVICE, FLOATS, INTEGERS, assert_matches, check, generated_code, picks, plugged, rand, skewed
+from harness import (
+    DEVICE,
+    FLOATS,
+    INTEGERS,
+    assert_matches,
+    check,
+    generated_code,
+    picks,
+    plugged,
+    rand,
+    skewed,
+)
 
 from inductor_addplug import library, ops
 
@@ -46,7 +57,9 @@ ROW_DTYPES = [*FLOATS[1:], *INTEGERS[1:], torch.uint16, torch.uint32]
 def test_row_expand_add(way, dtype):
     block, wide = 32 // dtype.itemsize, torch.float64 if dtype.is_floating_point else torch.int64
     tile, column, blocks = (rand(5, n, dtype=dtype) for n in (45, 1, block))
-    got = way(lambda t, c, b: (ops.row_expand_add(t, c), ops.row_expand_add(b, t)))(tile, column, blocks)
+    got = way(lambda t, c, b: (ops.row_expand_add(t, c), ops.row_expand_add(b, t)))(
+        tile, column, blocks
+    )
     tile, column, blocks = (t.cpu().to(wide) for t in (tile, column, blocks))
     for result, row in zip(got, (column, blocks.repeat(1, 6)[:, :45]), strict=True):
         assert result.dtype == dtype
@@ -56,14 +69,18 @@ def test_row_expand_add(way, dtype):
 def test_out_decides_which_operand_is_the_tile():
     column, block = rand(5, 1), rand(5, 8)
     torch.testing.assert_close(ops.row_expand_add(column, block), column + block)
-    torch.testing.assert_close(ops.row_expand_add(column, block, out=rand(5, 1)), column + block[:, :1])
+    torch.testing.assert_close(
+        ops.row_expand_add(column, block, out=rand(5, 1)), column + block[:, :1]
+    )
 
 
 def test_a_partial_tile_leaves_the_rest_alone(way):
     tile, block, room = rand(8, 32), rand(8, 8), rand(8, 32)
     want = room.clone()
     want[:5, :19] = (tile + block.repeat(1, 4))[:5, :19]
-    way(lambda a, b, out: ops.row_expand_add(a, b, out=out))(tile[:5, :19], block[:5], room[:5, :19])
+    way(lambda a, b, out: ops.row_expand_add(a, b, out=out))(
+        tile[:5, :19], block[:5], room[:5, :19]
+    )
     assert torch.equal(room, want)
 
 
@@ -78,7 +95,11 @@ def run_in_turn(target, index, value, order):
 @pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS], ids=str)
 @pytest.mark.parametrize("shape", [(), (2, 3)])
 def test_fetch_add_in_index_order(deterministic, dtype, shape):
-    target, index, value = rand(5, *shape, dtype=dtype), skewed(4, 40), rand(40, *shape, dtype=dtype)
+    target, index, value = (
+        rand(5, *shape, dtype=dtype),
+        skewed(4, 40),
+        rand(40, *shape, dtype=dtype),
+    )
     want = run_in_turn(target, index.tolist(), value, range(40))
     for fn in (ops.fetch_add, plugged(ops.fetch_add)):
         updated = target.clone()
@@ -105,7 +126,9 @@ def test_fetch_add_hands_out_each_slot_once(way):
     table = way(route)(counters, expert, torch.arange(700, device=DEVICE))
     assert torch.equal(counters.long(), expert.bincount(minlength=4))
     for number, row in enumerate(table):
-        assert torch.equal(row[: counters[number]].sort().values, (expert == number).nonzero()[:, 0])
+        assert torch.equal(
+            row[: counters[number]].sort().values, (expert == number).nonzero()[:, 0]
+        )
 
 
 def test_fetch_add_with_no_entries():
@@ -117,7 +140,9 @@ def scan_by_loop(x, join, first, reverse, exclusive, starts):
     result, state = torch.empty_like(x), None
     for step in reversed(range(len(x))) if reverse else range(len(x)):
         fresh = torch.tensor(True) if state is None else starts[step]
-        before = torch.full_like(x[step], first) if state is None else state.masked_fill(fresh, first)
+        before = (
+            torch.full_like(x[step], first) if state is None else state.masked_fill(fresh, first)
+        )
         state = torch.where(fresh, x[step], join(before, x[step]))
         result[step] = before if exclusive else state
     return result
@@ -131,14 +156,25 @@ def test_named_scans(way, combine, reverse, exclusive):
     options = {"reverse": reverse, "exclusive": exclusive}
     got = way(lambda x, s: ops.scan(x, 0, combine, starts=s, **options))(x, starts)
     first = library.identity_of(combine, x.dtype)
-    assert_matches(got, scan_by_loop(x.cpu().double(), library.JOINS[combine], first, reverse, exclusive, starts.cpu()))
+    assert_matches(
+        got,
+        scan_by_loop(
+            x.cpu().double(), library.JOINS[combine], first, reverse, exclusive, starts.cpu()
+        ),
+    )
 
 
 def test_a_tuple_keeps_its_dtypes_in_one_launch():
     def fn(x, n, starts):
         return ops.scan((x, n), -1, "min", exclusive=True, starts=starts)
 
-    run = check(fn, rand(3, 50, dtype=torch.bfloat16), rand(3, 50, dtype=torch.int64), rand(50) > 1, runs="row_walk")
+    run = check(
+        fn,
+        rand(3, 50, dtype=torch.bfloat16),
+        rand(3, 50, dtype=torch.int64),
+        rand(50) > 1,
+        runs="row_walk",
+    )
     assert len(run.kernels) == 1
 
 
@@ -148,7 +184,9 @@ def test_a_scan_by_a_function(way, reverse):
         return earlier[0] * 0 + later[0], earlier[1] + later[1]  # the latest value, and a count
 
     def fn(x, n, starts):
-        return ops.scan((x, n), 1, combine, reverse=reverse, exclusive=True, starts=starts, identity=(0.0, 0))
+        return ops.scan(
+            (x, n), 1, combine, reverse=reverse, exclusive=True, starts=starts, identity=(0.0, 0)
+        )
 
     x, n, starts = rand(3, 21, 4), picks(9, 3, 21, 4, dtype=torch.int32), rand(21) > 1
     latest, count = way(fn)(x, n, starts)
@@ -162,7 +200,9 @@ def test_a_scan_by_a_function(way, reverse):
 @pytest.mark.parametrize("dim", [1, 2])
 def test_linear_recurrence(way, dim, reverse):
     gate, x, initial = torch.rand(1, 19, 19, device=DEVICE), rand(2, 19, 19), rand(2, 19)
-    got = way(lambda g, x, h: ops.linear_recurrence(g, x, dim, initial=h, reverse=reverse))(gate, x, initial)
+    got = way(lambda g, x, h: ops.linear_recurrence(g, x, dim, initial=h, reverse=reverse))(
+        gate, x, initial
+    )
     state, want = initial.double(), torch.empty_like(x, dtype=torch.float64)
     for step in reversed(range(19)) if reverse else range(19):
         state = gate.select(dim, step) * state + x.select(dim, step)
@@ -174,7 +214,13 @@ def test_linear_recurrence(way, dim, reverse):
 @pytest.mark.parametrize(("dim", "template"), [(1, "column_walk"), (2, "row_walk")])
 def test_the_backward_of_a_recurrence_is_one_launch(dim, template, reverse):
     gate = torch.rand(2, 70, 32, device=DEVICE)
-    run = check(lambda g, x: ops.linear_recurrence(g, x, dim, reverse=reverse), gate, rand(2, 70, 32), runs=template, grad=True)
+    run = check(
+        lambda g, x: ops.linear_recurrence(g, x, dim, reverse=reverse),
+        gate,
+        rand(2, 70, 32),
+        runs=template,
+        grad=True,
+    )
     assert len(run.kernels) == 2
 
 
@@ -185,7 +231,9 @@ DIFFERENTIABLE = {
     "recurrence": lambda x, y: ops.linear_recurrence(x, y, 0, initial=y[2], reverse=True),
     "function": lambda x, y: ops.scan((x, y), 0, lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]))[1],
     **{
-        name: lambda x, y, name=name: ops.scan(x * y, 0, name, reverse=True, starts=STARTS.to(x.device))
+        name: lambda x, y, name=name: ops.scan(
+            x * y, 0, name, reverse=True, starts=STARTS.to(x.device)
+        )
         for name in library.JOINS
     },
     "exclusive": lambda x, y: ops.scan(x + y, 1, "prod", exclusive=True),
@@ -196,9 +244,24 @@ DIFFERENTIABLE = {
 def test_gradients(name):
     fn = DIFFERENTIABLE[name]
     x, y = (torch.randn(6, 3, dtype=torch.float64, requires_grad=True) for _ in range(2))
-    assert torch.autograd.gradcheck(fn, (x, y), eps=1e-3 if name == "row_expand_add" else 1e-6, atol=1e-3)
-    template = "flat_tiles" if "add" in name or name == "function" else "row_walk" if name == "exclusive" else "column_walk"
-    check(fn, x.detach().to(DEVICE), y.detach().to(DEVICE), runs=template, grad=True, slack=1e6 if "row" in name else 100)
+    assert torch.autograd.gradcheck(
+        fn, (x, y), eps=1e-3 if name == "row_expand_add" else 1e-6, atol=1e-3
+    )
+    template = (
+        "flat_tiles"
+        if "add" in name or name == "function"
+        else "row_walk"
+        if name == "exclusive"
+        else "column_walk"
+    )
+    check(
+        fn,
+        x.detach().to(DEVICE),
+        y.detach().to(DEVICE),
+        runs=template,
+        grad=True,
+        slack=1e6 if "row" in name else 100,
+    )
 
 
 def test_the_operators_are_registered_correctly():
@@ -232,7 +295,11 @@ ERRORS = [
     (lambda: ops.scan(rand(4), 0, torch.add, exclusive=True), ValueError, "`identity` must be"),
     (lambda: ops.scan(rand(4), 0, starts=rand(4)), TypeError, "`starts` must have dtype"),
     (lambda: ops.linear_recurrence(rand(3), rand(4), 0), ValueError, "`gate` must broadcast"),
-    (lambda: ops.linear_recurrence(rand(2, 4), rand(2, 4), 1, initial=rand(4)), ValueError, "`initial`"),
+    (
+        lambda: ops.linear_recurrence(rand(2, 4), rand(2, 4), 1, initial=rand(4)),
+        ValueError,
+        "`initial`",
+    ),
 ]
 
 

@@ -14,7 +14,9 @@ from inductor_addplug.target import WARP, Target
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 sizes = st.integers(0, 24).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
-targets = st.builds(Target, st.sampled_from([24, 108, 132]), st.sampled_from([101_376, 232_448]), st.booleans())
+targets = st.builds(
+    Target, st.sampled_from([24, 108, 132]), st.sampled_from([101_376, 232_448]), st.booleans()
+)
 H100, DEFAULT = Target(132, 232_448), Settings()
 
 
@@ -30,11 +32,16 @@ def test_wide_rows_are_sorted_and_narrow_ones_are_not():
 def test_a_count_uses_an_ordering_only_if_there_is_one():
     count = ScatterProblem(10**5, 10**6, 1, torch.float32, counts=True)
     assert strategies(count) == ["atomics"]
-    assert strategies(count, ScatterProblem(10**5, 10**6, 256, torch.float32)) == ["count", "segments"]
+    assert strategies(count, ScatterProblem(10**5, 10**6, 256, torch.float32)) == [
+        "count",
+        "segments",
+    ]
 
 
 @seeded
-@given(sizes, sizes, sizes, st.sampled_from([torch.float32, torch.bfloat16]), targets, st.booleans())
+@given(
+    sizes, sizes, sizes, st.sampled_from([torch.float32, torch.bfloat16]), targets, st.booleans()
+)
 def test_scatter_plans_keep_the_guarantees(rows, entries, width, dtype, target, fixed):
     problem = ScatterProblem(rows, entries, width, dtype, fixed_output=fixed)
     (plan,) = plan_scatters([problem], target, DEFAULT)
@@ -46,7 +53,15 @@ def test_scatter_plans_keep_the_guarantees(rows, entries, width, dtype, target, 
 
 
 @seeded
-@given(sizes, sizes, sizes, st.sampled_from([1, 2, 4, 8]), st.integers(1, 9), st.integers(0, 64), targets)
+@given(
+    sizes,
+    sizes,
+    sizes,
+    st.sampled_from([1, 2, 4, 8]),
+    st.integers(1, 9),
+    st.integers(0, 64),
+    targets,
+)
 def test_scan_tiles_are_legal(outer, length, inner, itemsize, words, loaded, target):
     plan = plan_scan(ScanProblem(outer, length, inner, itemsize, words), target, DEFAULT)
     if isinstance(plan, Refusal):

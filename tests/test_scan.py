@@ -31,7 +31,14 @@ def compose(early_gate, early_sum, gate, drive):
 @every_template
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_neighbours_fuse_forward_and_backward(template, shape, dim, dynamic):
-    run = check(lambda x: (x * 2).cumsum(dim).sin(), rand(*shape).double(), runs=template, grad=True, dynamic=dynamic, slack=1000)
+    run = check(
+        lambda x: (x * 2).cumsum(dim).sin(),
+        rand(*shape).double(),
+        runs=template,
+        grad=True,
+        dynamic=dynamic,
+        slack=1000,
+    )
     # Where lanes are few, a launch before the scan totals chunks or zeroes the board.
     assert len(run.kernels) == (4 if shape[dim] > 4000 else 2)
 
@@ -54,7 +61,9 @@ def test_dtype_argument():
 
 def test_the_cumsum_of_a_constant_keeps_its_dtype():
     def fn(x):
-        return torch.ones(x.shape, dtype=torch.bool, device=x.device).cumsum(-1, dtype=torch.float16), x * 2
+        return torch.ones(x.shape, dtype=torch.bool, device=x.device).cumsum(
+            -1, dtype=torch.float16
+        ), x * 2
 
     check(fn, rand(3, 21), runs="row_walk")
     check(fn, rand(3, 21), runs=None, options={})
@@ -68,13 +77,20 @@ def test_large_integers_are_exact(template, shape, dim):
 @every_template
 def test_half_precision_is_carried_in_float32(template, shape, dim):
     terms = torch.rand(shape, device=DEVICE).bfloat16()
-    check(lambda s, p: (s.cumsum(dim), p.cumprod(dim)), terms, 1 + rand(*shape).bfloat16() / 256, runs=template)
+    check(
+        lambda s, p: (s.cumsum(dim), p.cumprod(dim)),
+        terms,
+        1 + rand(*shape).bfloat16() / 256,
+        runs=template,
+    )
 
 
 @every_template
 def test_nan_and_infinity_spread_only_forward(template, shape, dim):
     x = rand(*shape)
-    x.view(-1)[[x.numel() // 3, x.numel() - 7]] = torch.tensor([torch.inf, torch.nan], device=DEVICE)
+    x.view(-1)[[x.numel() // 3, x.numel() - 7]] = torch.tensor(
+        [torch.inf, torch.nan], device=DEVICE
+    )
     check(lambda x: x.cumsum(dim), x, runs=template)
 
 
@@ -100,7 +116,9 @@ def test_logcumsumexp_with_masked_runs(template, shape, dim):
 
 
 def test_logcumsumexp_gradient():
-    check(lambda x: x.logcumsumexp(0), rand(40, 6).double(), runs="column_walk", grad=True, slack=100)
+    check(
+        lambda x: x.logcumsumexp(0), rand(40, 6).double(), runs="column_walk", grad=True, slack=100
+    )
 
 
 def test_cumprod_gradient_is_one_scan_and_exact_at_zeros():
@@ -131,7 +149,9 @@ def test_a_custom_combine_over_mixed_dtypes(dynamic):
     def fn(x, n):
         return associative_scan(count_above, [x, n], 0)
 
-    check(fn, rand(70, 6), picks(2**24, 70, 6, dtype=torch.int32), runs="column_walk", dynamic=dynamic)
+    check(
+        fn, rand(70, 6), picks(2**24, 70, 6, dtype=torch.int32), runs="column_walk", dynamic=dynamic
+    )
 
 
 @pytest.mark.parametrize("length", [2, 7, 8, 9, 255, 256, 257, 4097])
@@ -190,7 +210,9 @@ def test_independent_scans_share_a_launch():
 
 
 def test_a_scan_beside_a_reduction_stays_in_stocks_one_kernel():
-    run = check(lambda x: (x / x.sum(1, True)).cumsum(1), rand(300, 260).abs(), runs=None, options={})
+    run = check(
+        lambda x: (x / x.sum(1, True)).cumsum(1), rand(300, 260).abs(), runs=None, options={}
+    )
     assert len(run.kernels) == 1
 
 
@@ -209,7 +231,10 @@ def test_a_length_that_depends_on_data():
         return x[keep.nonzero()[:, 0]].cumsum(0)
 
     compiled = plugged(fn)
-    runs = [compare(compiled, fn, (rand(90, 4), torch.arange(90, device=DEVICE) < n)) for n in (50, 0, 1)]
+    runs = [
+        compare(compiled, fn, (rand(90, 4), torch.arange(90, device=DEVICE) < n))
+        for n in (50, 0, 1)
+    ]
     assert runs[0].templates == ["column_walk"]
 
 

@@ -22,7 +22,12 @@ def propagate(x, src, dst, weight):
 
 
 def graph(nodes, edges, width, dtype=torch.float32):
-    return rand(nodes, width, dtype=dtype), picks(nodes, edges), skewed(nodes, edges), rand(edges, dtype=dtype)
+    return (
+        rand(nodes, width, dtype=dtype),
+        picks(nodes, edges),
+        skewed(nodes, edges),
+        rand(edges, dtype=dtype),
+    )
 
 
 @pytest.mark.parametrize(("width", "template"), STRATEGIES)
@@ -54,7 +59,9 @@ def test_one_graph_serves_every_index_pattern(width, template):
 
 @pytest.mark.parametrize("width", [1, 2, 5, 40, 130, 300])
 def test_widths(width):
-    check(propagate, *graph(23, 200, width), runs="sorted_segments" if width > 99 else "atomic_rows")
+    check(
+        propagate, *graph(23, 200, width), runs="sorted_segments" if width > 99 else "atomic_rows"
+    )
 
 
 @pytest.mark.parametrize(("width", "template"), STRATEGIES)
@@ -138,9 +145,19 @@ def test_a_sum_and_its_count_take_one_pass():
     assert "atomic_rows" not in run.templates
 
 
+def test_an_ordering_that_is_only_counted():
+    def fn(base, index):
+        return base.index_add(0, index, base.new_full((90, WIDE), 0.5))
+
+    run = check(fn, rand(7, WIDE), picks(6, 90), runs="spread_rows")
+    assert "sorted_segments" not in run.templates
+
+
 def test_a_source_that_branches_is_not_hoisted():
     def fn(x, src, dst):
-        return x.new_zeros(9, WIDE + 2).index_add(0, dst, torch.nn.functional.pad(x[src], (1, 1), value=2))
+        return x.new_zeros(9, WIDE + 2).index_add(
+            0, dst, torch.nn.functional.pad(x[src], (1, 1), value=2)
+        )
 
     check(fn, rand(9, WIDE), picks(9, 80), picks(9, 80), runs="sorted_segments")
 
@@ -161,7 +178,11 @@ def test_a_source_that_is_its_target(width, template):
 
 @pytest.mark.parametrize(
     ("dtype", "template"),
-    [(torch.float32, "atomic_rows"), (torch.bfloat16, "sorted_segments"), (torch.int8, "sorted_segments")],
+    [
+        (torch.float32, "atomic_rows"),
+        (torch.bfloat16, "sorted_segments"),
+        (torch.int8, "sorted_segments"),
+    ],
 )
 class TestInPlace:
     def test_never_visits_the_table(self, dtype, template):
@@ -214,9 +235,13 @@ def test_sort_keys_tell_the_last_row_from_the_first(deterministic, rows):
 
 def test_empty_index_gives_a_copy():
     def fn(base, index, rows):
-        return add_rows(base, index, rows), base.scatter_add(0, index[:, None].expand_as(rows), rows)
+        return add_rows(base, index, rows), base.scatter_add(
+            0, index[:, None].expand_as(rows), rows
+        )
 
-    check(fn, rand(5, 7), picks(5, 0), rand(0, 7), runs="flat_tiles", grad=True)  # the gradients' sum
+    check(
+        fn, rand(5, 7), picks(5, 0), rand(0, 7), runs="flat_tiles", grad=True
+    )  # the gradients' sum
 
 
 def test_one_element_is_finished_before_it_is_read():

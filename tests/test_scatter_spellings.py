@@ -21,7 +21,14 @@ def test_index_add_along_any_dim(template, dim):
     base = rand(*shape)
     shape[dim] = 9
     index = picks(base.shape[dim], 9, dtype=torch.int32)
-    check_path(template, lambda b, i, s: b.index_add(dim, i, s, alpha=-1.5), base, index, rand(*shape), grad=True)
+    check_path(
+        template,
+        lambda b, i, s: b.index_add(dim, i, s, alpha=-1.5),
+        base,
+        index,
+        rand(*shape),
+        grad=True,
+    )
 
 
 def test_index_add_with_a_changing_integer_alpha():
@@ -35,7 +42,14 @@ def test_index_add_with_a_changing_integer_alpha():
 
 def test_bfloat16_index_add_with_alpha_differentiates():
     base, rows = (rand(n, 4, 16, dtype=torch.bfloat16) for n in (12, 9))
-    check(lambda b, i, r: b.index_add(0, i, r, alpha=1.25), base, picks(12, 9), rows, runs="sorted_segments", grad=True)
+    check(
+        lambda b, i, r: b.index_add(0, i, r, alpha=1.25),
+        base,
+        picks(12, 9),
+        rows,
+        runs="sorted_segments",
+        grad=True,
+    )
 
 
 @both_paths
@@ -47,11 +61,21 @@ def test_zero_dim(template):
 
 
 SCATTERS = {
-    "expanded": lambda: (rand(13, 10), 0, picks(13, 50, 1).expand(50, 10), rand(21, 50).t()[:, 1::2]),
+    "expanded": lambda: (
+        rand(13, 10),
+        0,
+        picks(13, 50, 1).expand(50, 10),
+        rand(21, 50).t()[:, 1::2],
+    ),
     "batched": lambda: (rand(3, 7, 4), 1, picks(7, 3, 11, 1).expand(3, 11, 4), rand(3, 11, 4)),
     "full": lambda: (rand(5, 7), 1, picks(7, 5, 9), rand(5, 9)),
     "smaller_than_both": lambda: (rand(5, 7), 0, picks(5, 6, 1).expand(6, 4), rand(8, 9)),
-    "permuted_base": lambda: (rand(4, 7, 3).permute(2, 1, 0), 1, picks(7, 1, 9, 1).expand(3, 9, 4), rand(3, 9, 4)),
+    "permuted_base": lambda: (
+        rand(4, 7, 3).permute(2, 1, 0),
+        1,
+        picks(7, 1, 9, 1).expand(3, 9, 4),
+        rand(3, 9, 4),
+    ),
 }
 
 
@@ -93,7 +117,11 @@ def test_index_put(template, form):
 
 def test_booleans_accumulate_as_or():
     args = rand(37) > 1, picks(30, 600), rand(600) > 0
-    check(lambda seen, i, flag: seen.index_put((i,), flag, True).to(torch.uint8) * 3, *args, runs="atomic_rows")
+    check(
+        lambda seen, i, flag: seen.index_put((i,), flag, True).to(torch.uint8) * 3,
+        *args,
+        runs="atomic_rows",
+    )
 
 
 @pytest.mark.parametrize(("width", "template"), [(3, "atomic_rows"), (128, "sorted_segments")])
@@ -102,7 +130,9 @@ def test_booleans_accumulate_as_or():
 def test_scatter_reduce(reduce, include_self, width, template):
     def fn(index, *pairs):
         return [
-            base.scatter_reduce(0, index[:, None].expand_as(x), x, reduce, include_self=include_self)
+            base.scatter_reduce(
+                0, index[:, None].expand_as(x), x, reduce, include_self=include_self
+            )
             for base, x in pairs
         ]
 
@@ -119,7 +149,9 @@ def test_an_extreme_that_equals_the_identity_still_counts():
         return base.scatter_reduce(0, index, x, "amax", include_self=False)
 
     for lowest in (-torch.inf, torch.iinfo(torch.int32).min):
-        x = torch.full((4,), lowest, device=DEVICE, dtype=torch.int32 if lowest > -torch.inf else None)
+        x = torch.full(
+            (4,), lowest, device=DEVICE, dtype=torch.int32 if lowest > -torch.inf else None
+        )
         check(fn, torch.ones(3, dtype=x.dtype, device=DEVICE), picks(2, 4), x, runs="atomic_rows")
 
 
@@ -168,7 +200,9 @@ def test_embedding_bag_backward(template, options):
         weights = weights if weighted else None
         return F.embedding_bag(ids, table, offsets, per_sample_weights=weights, **options)
 
-    offsets = torch.tensor([0, 4, 4, 11, 20 if options.get("include_last_offset") else 15], device=DEVICE)
+    offsets = torch.tensor(
+        [0, 4, 4, 11, 20 if options.get("include_last_offset") else 15], device=DEVICE
+    )
     check_path(template, fn, rand(7, 6), picks(7, 20), offsets, rand(20), grad=True)
 
 

@@ -48,7 +48,9 @@ def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
         configs = tiles(*shapes, rows=problem.extents[axis])
         # Finishing the shorter side first keeps both operands' DRAM pages together.
         down_first = problem.extents[axis] < width
-        return AddPlan("row_tiles", "its operands differ in layout", configs, False, axis, down_first)
+        return AddPlan(
+            "row_tiles", "its operands differ in layout", configs, False, axis, down_first
+        )
 
     has_rows = len(problem.extents) > 1
     has_gaps = has_rows and width >= 64 and any(_has_gaps(a, width) for a in problem.accesses)
@@ -66,9 +68,18 @@ def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
 
     flat = [(one_round, True, 4), (2 * one_round, True, 4)]
     if has_gaps:
-        flat = [(one_round, False, 4), (one_round // 2, False, 4), (2 * one_round, False, 4), *flat[:1]]
-    configs = [{"TILE": size, "VECTORS": int(wide), "num_warps": warps} for size, wide, warps in flat]
-    return AddPlan("flat_tiles", "its operands share a layout", candidates(configs, tune), long_rows)
+        flat = [
+            (one_round, False, 4),
+            (one_round // 2, False, 4),
+            (2 * one_round, False, 4),
+            *flat[:1],
+        ]
+    configs = [
+        {"TILE": size, "VECTORS": int(wide), "num_warps": warps} for size, wide, warps in flat
+    ]
+    return AddPlan(
+        "flat_tiles", "its operands share a layout", candidates(configs, tune), long_rows
+    )
 
 
 def _turned_axis(problem: AddProblem) -> int | None:

@@ -41,7 +41,9 @@ class LaunchBuffer(ir.TemplateBuffer):
         self.launch = launch
         layouts = [*launch.results, *launch.arrays.values()]
         super().__init__(layouts[0] if layouts else ir.NoneLayout(device=device), [], None)
-        self.stored = [_FurtherOutput(layout, self) if i else self for i, layout in enumerate(layouts)]
+        self.stored = [
+            _FurtherOutput(layout, self) if i else self for i, layout in enumerate(layouts)
+        ]
         self.results = self.stored[: len(launch.results)]
         self.arrays = dict(zip(launch.arrays, self.stored[len(launch.results) :], strict=True))
         self.updates = [

@@ -89,6 +89,7 @@ class KernelWriter:
             kind = ": tl.constexpr" if size.is_number else ""
             code.writeline(f"{name}{kind} = {kernel.index_to_str(size)}")
         for name, array in arrays.items():
+            V.graph.removed_buffers.discard(array.get_name())  # unread, but the template writes it
             code.writeline(f"{name} = {kernel.args.output(array.get_name())}")
         results = self.buffer.results if self.buffer else []
         text = Renderer(kernel, launch, results, self.consumers).render()
@@ -169,7 +170,10 @@ class KernelWriter:
             "assert_indirect_indexing": True,  # a bad index is an error, whatever else is set
             "grid_type": "PrecomputedGrid",
             "precomputed_grids": [
-                {"config": config, **dict.fromkeys(("python", "python_slow", "cpp"), [grid, "1", "1"])}
+                {
+                    "config": config,
+                    **{language: [grid, "1", "1"] for language in ("python", "python_slow", "cpp")},
+                }
                 for config, grid in zip(self.configs, grids, strict=True)
             ],
             "extra_launcher_args": [grid for grid in grids if grid.startswith("_")],

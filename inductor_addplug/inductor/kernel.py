@@ -80,7 +80,9 @@ class InliningKernel(TritonKernel):
         variable = self.variable(f"{name}.to(INDEX)", self.index_type, [mask] if mask else [])
         symbol = sympy_index_symbol(str(variable))
         is_fixed = extent is not None and sympy.sympify(extent).is_number
-        self.reach[symbol] = ValueRanges(0, extent if is_fixed else torch.iinfo(self.index_type).max)
+        self.reach[symbol] = ValueRanges(
+            0, extent if is_fixed else torch.iinfo(self.index_type).max
+        )
         return symbol
 
     def helper(self, name: str, function: Function) -> str:

@@ -27,7 +27,9 @@ def check_dtype(op: str, name: str, tensor: Tensor, dtypes: Sequence[Any]) -> No
 
 def check_shape(op: str, name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     if tuple(tensor.shape) != tuple(shape):
-        raise ValueError(f"{op}: `{name}` must have shape {tuple(shape)}, but has {tuple(tensor.shape)}")
+        raise ValueError(
+            f"{op}: `{name}` must have shape {tuple(shape)}, but has {tuple(tensor.shape)}"
+        )
 
 
 def check_broadcasts(op: str, name: str, tensor: Tensor, shape: Sequence[int]) -> None:

@@ -18,8 +18,9 @@ def fetch_add(target: Tensor, index: Tensor, value: Tensor | float) -> Tensor:
     order of `index`. The result has shape `index.shape + target.shape[1:]`.
     """
     op = "fetch_add"
-    is_tensor = isinstance(value, Tensor)
-    check_tensors(op, target=target, index=index, **({"value": value} if is_tensor else {}))
+    tensors = {"target": target, "index": index}
+    tensors |= {"value": value} if isinstance(value, Tensor) else {}
+    check_tensors(op, **tensors)
     check_dtype(op, "target", target, _NUMBERS)
     check_dtype(op, "index", index, [torch.int64, torch.int32])
     if target.ndim == 0:
@@ -28,8 +29,10 @@ def fetch_add(target: Tensor, index: Tensor, value: Tensor | float) -> Tensor:
         check_dtype(op, "value", value, [target.dtype])
         check_broadcasts(op, "value", value, (*index.shape, *target.shape[1:]))
     elif not isinstance(value, int | float if target.is_floating_point() else int):
-        raise TypeError(f"{op}: `value` must be a tensor or number of {target.dtype}, not {value!r}")
-    if torch.is_grad_enabled() and (target.requires_grad or is_tensor and value.requires_grad):
+        raise TypeError(
+            f"{op}: `value` must be a tensor or number of {target.dtype}, not {value!r}"
+        )
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values()):
         raise RuntimeError(f"{op} has no gradient: `target` and `value` must not require one")
     return run(_fetch_add, target, apart_from(target, index), apart_from(target, value))
 

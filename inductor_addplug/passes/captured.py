@@ -27,7 +27,9 @@ def _name(node: Node) -> str | None:
     if node.op == "call_method":
         return str(node.target)
     name = getattr(node.target, "__name__", "")
-    return name if node.op == "call_function" and getattr(torch, name, None) is node.target else None
+    return (
+        name if node.op == "call_function" and getattr(torch, name, None) is node.target else None
+    )
 
 
 def _example(argument: Any) -> Any:

@@ -22,7 +22,11 @@ from .building import call, replace
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_IDENTITIES = {aten.cumsum.default: 0, aten.cumprod.default: 1, aten.logcumsumexp.default: -math.inf}
+_IDENTITIES = {
+    aten.cumsum.default: 0,
+    aten.cumprod.default: 1,
+    aten.logcumsumexp.default: -math.inf,
+}
 _MOST_INLINED_PARTS = 3
 
 

@@ -81,7 +81,9 @@ def launch_scan(plan: ScanPlan, sites: Sequence[ScanSite], monoid: Monoid) -> li
         },
         producers={"inputs": [geometry.producer(value) for value in values]},
         functions=_functions(monoid),
-        results=[dense_layout(device, v.output, geometry.shape, site.order) for v in values if v.output],
+        results=[
+            dense_layout(device, v.output, geometry.shape, site.order) for v in values if v.output
+        ],
         space=Space(geometry.extents, lambda *at: list(zip(at, geometry.extents, strict=True))),
         aligned=[length if inners == 1 else inners],
         decisions=[Decision(member.node, plan.reason) for member in sites],
@@ -100,14 +102,18 @@ def _with_board(launch: Launch, values: Sequence[Value], device: torch.device) -
     cells = 1 + len(words) * sizes["outers"] * sizes["inners"] * slots
     return replace(
         launch,
-        programs=lambda config: launch.programs(config) * ceil_div(sizes["length"], config["STEPS"]),
+        programs=lambda config: (
+            launch.programs(config) * ceil_div(sizes["length"], config["STEPS"])
+        ),
         sizes={**sizes, "slots": slots},
         options={**launch.options, "words": words},
         updates={"board": Pointer(filled(0, cells, torch.int64, device), starts_zeroed=True)},
     )
 
 
-def _in_chunks(launch: Launch, chunks: int, values: Sequence[Value], device: torch.device) -> Launch:
+def _in_chunks(
+    launch: Launch, chunks: int, values: Sequence[Value], device: torch.device
+) -> Launch:
     """Emits the launch that totals the chunks, if there are several. Returns the one that scans."""
     sizes, blocks = launch.sizes, launch.programs
     chunk_length = ceil_div(sizes["length"], chunks * CHUNK_UNIT) * CHUNK_UNIT

@@ -73,7 +73,10 @@ def _retarget(sites: Sequence[ScanSite], build: Any) -> None:
     calls = [(site.node.target, site.node.args) for site in sites]
 
     def lower(lowered: Lowered) -> list[Any]:
-        monoids = [monoid_of(site, op, lowered(args)) for site, (op, args) in zip(sites, calls, strict=True)]
+        monoids = [
+            monoid_of(site, op, lowered(args))
+            for site, (op, args) in zip(sites, calls, strict=True)
+        ]
         outputs = iter(build(sites, side_by_side(monoids)))
         results: list[Any] = []
         for site, (op, _) in zip(sites, calls, strict=True):

@@ -63,7 +63,9 @@ def monoid_of(site: ScanSite, op: Any, args: Sequence[Any]) -> Monoid:
         monoid = _named(x, combine) if gate is None else _recurrence(x, gate)
         return monoid if starts is None else _restarting(monoid, starts)
     x, combine = lowering.to_dtype(args[0], site.outputs[0].dtype), _COMBINES[op]
-    return _named(x, combine) if len(site.outputs) == 1 else _extreme_and_place(x, site.axis, combine)
+    return (
+        _named(x, combine) if len(site.outputs) == 1 else _extreme_and_place(x, site.axis, combine)
+    )
 
 
 def side_by_side(monoids: Sequence[Monoid]) -> Monoid:

@@ -60,7 +60,9 @@ def _plan_rows(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
     vector = min(VECTOR_BYTES // problem.itemsize, 8)
     whole = max(ceil_pow2(problem.length), vector)
     most = floor_pow2(8192 // problem.words)  # 64 registers a thread, with four warps
-    if problem.lanes < 2 * target.cores and problem.length > (4 * most if problem.inner == 1 else most):
+    if problem.lanes < 2 * target.cores and problem.length > (
+        4 * most if problem.inner == 1 else most
+    ):
         if problem.lanes * problem.length < target.cores * most:  # too few tiles to fill the card
             most //= 4
         tiles = [
@@ -108,7 +110,9 @@ def _plan_columns(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
     if lane_bytes < 32 * target.cores and problem.length >= 4 * CHUNK_UNIT:
         shapes, reason = [(128, 4, 3), (128, 4, 1), (128, 8, 1)], "few, long columns"
         wanted = 4 * target.cores // -(-lane_bytes // 128)
-        chunks = floor_pow2(min(wanted, _MOST_CHUNKS // problem.words, problem.length // CHUNK_UNIT))
+        chunks = floor_pow2(
+            min(wanted, _MOST_CHUNKS // problem.words, problem.length // CHUNK_UNIT)
+        )
     elif lane_bytes < 96 * target.cores:
         shapes = [(64, 4, 4), (128, 4, 4), (64, 8, 1)]
     elif lane_bytes < 2048 * target.cores:

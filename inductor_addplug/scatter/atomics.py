@@ -41,7 +41,9 @@ def add_through_accumulators(operands: Operands, plan: ScatterPlan) -> ir.Tensor
 
     cells, replicas = rows * columns, plan.replicas
     accumulators = filled(reduction.identity, replicas * cells, reduction.dtype, operands.device)
-    pointer = Pointer(accumulators, lambda copy, row, column: (copy * rows + row) * columns + column)
+    pointer = Pointer(
+        accumulators, lambda copy, row, column: (copy * rows + row) * columns + column
+    )
     _emit_atomics(operands, plan, pointer, message, columns)
 
     read_flat = reader(accumulators)
@@ -75,7 +77,9 @@ def _emit_atomics(
     reduction, entries = operands.reduction, operands.entries
 
     def merge_run(began: Any, total: Any, begins: Any, value: Any) -> tuple[Any, Any]:
-        return ops.logical_or(began, begins), ops.where(begins, value, reduction.merge(total, value))
+        return ops.logical_or(began, begins), ops.where(
+            begins, value, reduction.merge(total, value)
+        )
 
     if plan.strategy == "private":
         template, columns = "private_replicas", ceil_pow2(estimate(width))

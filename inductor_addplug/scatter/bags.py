@@ -20,7 +20,9 @@ def sum_gradient(given: Mapping[str, Any]) -> Tensors:
     (bags, width), (lookups,) = grad.get_size(), indices.get_size()
     dtype, device = accumulator_type(grad.get_dtype()), grad.get_device()
     # The forward's own map from lookups to bags is not filled in on every device.
-    positions = pointwise(lambda at: ops.index_expr(at, torch.int64), [lookups], torch.int64, device)
+    positions = pointwise(
+        lambda at: ops.index_expr(at, torch.int64), [lookups], torch.int64, device
+    )
     offsets = lowering.to_dtype(given["offsets"], torch.int64)
     bags_begun = reader(stored(lowering.searchsorted(offsets, positions, right=True)))
     read_grad, read_index, read_size = map(reader, (grad, indices, given["bag_size"]))
@@ -39,7 +41,9 @@ def sum_gradient(given: Mapping[str, Any]) -> Tensors:
             share = ops.truediv(share, ops.to_dtype(read_size(bag), dtype))
         if read_uses:
             share = ops.truediv(share, ops.to_dtype(read_uses(lookup), dtype))
-        is_real = ops.ne(read_index(lookup), ops.constant(given["padding_idx"], indices.get_dtype()))
+        is_real = ops.ne(
+            read_index(lookup), ops.constant(given["padding_idx"], indices.get_dtype())
+        )
         return ops.where(ops.logical_and(in_a_bag, is_real), share, ops.constant(0, dtype))
 
     return Tensors(_zeros(given), [indices], pointwise(load, [lookups, width], dtype, device))

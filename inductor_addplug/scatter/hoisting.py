@@ -74,8 +74,9 @@ class Hoister(DefaultHandler):
     def _default(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op in _OPAQUE:
             raise _OpaqueError
-        key = (op, args, tuple(kwargs.items()), _times_mutated(args[0]) if op == "load" else 0)
-        key = (*key, repr([arg for arg in args if isinstance(arg, float)]))  # -0.0 == 0.0
+        version = _times_mutated(args[0]) if op == "load" else 0
+        floats = repr([arg for arg in args if isinstance(arg, float)])  # -0.0 == 0.0
+        key = op, args, tuple(kwargs.items()), version, floats
         if key not in self.steps:
             self.steps[key] = self._new_step(op, args, kwargs)
         step = self.steps[key]
@@ -133,7 +134,9 @@ class Hoister(DefaultHandler):
         def place(symbol: sympy.Symbol) -> Expr:
             if symbol == _ENTRY and _ENTRY not in places:
                 places[_ENTRY] = self.ordering.entry(position)
-            return run(self.gathers[symbol]) if symbol in self.gathers else places.get(symbol, symbol)
+            return (
+                run(self.gathers[symbol]) if symbol in self.gathers else places.get(symbol, symbol)
+            )
 
         def run(arg: Any) -> Any:
             if isinstance(arg, sympy.Expr):

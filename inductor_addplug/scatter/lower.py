@@ -42,7 +42,9 @@ def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
             report.record(node, None, "it has no entries, so the result is a copy")
             retarget(node, functools.partial(_copy_base, site))
         elif is_empty(site.shape):
-            raise IndexError(f"{report.op_name(node)}: index out of bounds for a dimension of size 0")
+            raise IndexError(
+                f"{report.op_name(node)}: index out of bounds for a dimension of size 0"
+            )
         else:
             groups[site.destinations].append(site)
 

@@ -31,7 +31,9 @@ class Ordering:
 
     def entry(self, position: Expr) -> Expr:
         number, (size,) = reader(self.entries)(position), self.entries.get_size()
-        return ops.indirect_indexing(ops.to_dtype(number, torch.int64), size, check=False, wrap_neg=False)
+        return ops.indirect_indexing(
+            ops.to_dtype(number, torch.int64), size, check=False, wrap_neg=False
+        )
 
 
 def order_by_counting(operands: Operands) -> Ordering:
@@ -55,17 +57,31 @@ def order_by_counting(operands: Operands) -> Ordering:
         return emit(launch, device)
 
     (ranks,) = run(
-        "rank_entries", entries, _RANK_TILE, 1,
-        producers=row, updates=counters, arrays={"ranks": by_entry},
-    )  # fmt: skip
+        "rank_entries",
+        entries,
+        _RANK_TILE,
+        1,
+        producers=row,
+        updates=counters,
+        arrays={"ranks": by_entry},
+    )
     firsts, counts = run(
-        "spread_rows", rows, _SPREAD_CELLS // replicas, 4,
-        updates=counters, arrays={"firsts": by_row, "counts": by_row},
-    )  # fmt: skip
+        "spread_rows",
+        rows,
+        _SPREAD_CELLS // replicas,
+        4,
+        updates=counters,
+        arrays={"firsts": by_row, "counts": by_row},
+    )
     (order,) = run(
-        "place_entries", entries, _PLACE_TILE, 4,
-        producers=row | {"rank_of": as_producer(ranks)}, updates=counters, arrays={"order": by_entry},
-    )  # fmt: skip
+        "place_entries",
+        entries,
+        _PLACE_TILE,
+        4,
+        producers=row | {"rank_of": as_producer(ranks)},
+        updates=counters,
+        arrays={"order": by_entry},
+    )
     return Ordering(order, rows, reader(firsts), reader(counts))
 
 

@@ -82,7 +82,13 @@ def plan_in_place(
     if _adds_directly(problem) and not _order_matters(problem, target):
         return ScatterPlan("atomics", reason, target.cores, direct=True, large=large)
     return ScatterPlan(
-        "segments", reason, target.cores, stable=True, touched_rows_only=True, large=large, tune=False
+        "segments",
+        reason,
+        target.cores,
+        stable=True,
+        touched_rows_only=True,
+        large=large,
+        tune=False,
     )
 
 
@@ -119,15 +125,21 @@ def _plan_unordered(
         fits = problem.fixed_output and problem.width < WARP and lanes >= WARP
         if not fits or problem.entries > lanes * _PRIVATE_STEPS:
             return None
-        return ScatterPlan("private", "few bins, and the sums must repeat", target.cores, replicas=lanes)
+        return ScatterPlan(
+            "private", "few bins, and the sums must repeat", target.cores, replicas=lanes
+        )
 
     large = _is_large(problem, settings)
     replicas = _replicas(problem) if large else 1
     # Three columns take three requests, but one if they are padded to four.
     vectorises = problem.rows_contiguous and (problem.width <= 2 or problem.width % 4 == 0)
     direct = replicas == 1 and _adds_directly(problem) and (vectorises or not large)
-    reason = "few, contended bins" if replicas > 4 else "atomics cost less than ordering the entries"
-    return ScatterPlan("atomics", reason, target.cores, replicas=replicas, direct=direct, large=large)
+    reason = (
+        "few, contended bins" if replicas > 4 else "atomics cost less than ordering the entries"
+    )
+    return ScatterPlan(
+        "atomics", reason, target.cores, replicas=replicas, direct=direct, large=large
+    )
 
 
 def _replicas(problem: ScatterProblem) -> int:

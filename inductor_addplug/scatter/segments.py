@@ -59,7 +59,11 @@ def sum_segments(
     fans = span_fans(problem.entries)
     for level, fan in enumerate(fans):
         spans = shared.spans_inside_rows(operands, math.prod(fans[: level + 1]))
-        tile = tiles[0] if level == 0 else segment_tiles(min(problem.width, 32), 4, True, tune=False)[0]
+        tile = (
+            tiles[0]
+            if level == 0
+            else segment_tiles(min(problem.width, 32), 4, True, tune=False)[0]
+        )
         levels.append(spans.totals(levels[-1], fan, reduction, tile, plan.cores, operands.device))
 
     def by_segment(load: Load) -> Producer:
@@ -82,7 +86,10 @@ def sum_segments(
         configs=lambda _: tiles,
         programs=lambda tile: tile_count(ordering.segments, width, tile),
         sizes={"segments": ordering.segments, "width": width},
-        options={"fans": fans, "in_place": table is not None, "gathers": hoisted is not None,
+        options={
+            "fans": fans,
+            "in_place": table is not None,
+            "gathers": hoisted is not None,
             # Deeper unrolling speeds up the longest rows, if it costs no registers.
             "top_unroll": 8 if itemsize == 4 else 4,
         },

@@ -89,7 +89,9 @@ def _read_masked_index_put(node: Node, given: dict[str, Any], reduction: Any) ->
 
 def _read_fetch(node: Node, given: dict[str, Any], reduction: Any) -> ScatterSite:
     # Ranks read no values; the target stands in for them.
-    fetches, values = ("replay", given["values"]) if "values" in given else ("ranks", given["target"])
+    fetches, values = (
+        ("replay", given["values"]) if "values" in given else ("ranks", given["target"])
+    )
     return _indexed_site(node, [given["index"]], lambda lowered: lowered(values), fetches=fetches)
 
 
