@@ -57,7 +57,7 @@ def _wrap(owner: Any, name: str, repair: Callable[..., Any]) -> None:
 
 
 def _tensor(data: np.ndarray, dtype: Any) -> Any:
-    handle = interpreter.TensorHandle(np.ascontiguousarray(data), dtype)
+    handle = interpreter.TensorHandle(np.array(data, order="C", ndmin=1), dtype)
     return tl.tensor(handle, tl.block_type(dtype, list(data.shape)))
 
 
@@ -123,7 +123,7 @@ def _round_to_bfloat16(original: Any, data: Any, source: Any, target: Any, mode:
 def _atomic_on_dense_operands(original: Any, builder: Any, op: Any, *operands: Any) -> Any:
     """Atomics read their operands as dense arrays, which broadcast ones are not."""
     dense = [
-        interpreter.TensorHandle(np.ascontiguousarray(handle.data), handle.dtype)
+        interpreter.TensorHandle(np.array(handle.data, order="C"), handle.dtype)
         for handle in operands[:3]
     ]
     return original(builder, op, *dense, *operands[3:])
