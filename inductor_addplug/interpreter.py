@@ -48,6 +48,7 @@ def install() -> None:
     _wrap(interpreter, "_patch_lang_tensor", _allow_run_time_loop_bounds)
     _wrap(interpreter, "_convert_float", _round_to_bfloat16)
     _wrap(interpreter.InterpreterBuilder, "create_atomic_rmw", _atomic_on_dense_operands)
+    _wrap(interpreter.InterpreterBuilder, "create_masked_store", _store_of_dense_operands)
     _wrap(interpreter.GridExecutor, "__call__", _without_float_warnings)
 
 
@@ -120,13 +121,20 @@ def _round_to_bfloat16(original: Any, data: Any, source: Any, target: Any, mode:
     return torch.tensor(np.array(data)).bfloat16().view(torch.uint16).numpy()
 
 
-def _atomic_on_dense_operands(original: Any, builder: Any, op: Any, *operands: Any) -> Any:
-    """Atomics read their operands as dense arrays, which broadcast ones are not."""
-    dense = [
-        interpreter.TensorHandle(np.array(handle.data, order="C"), handle.dtype)
-        for handle in operands[:3]
+def _dense(pointers: Any, values: Any, mask: Any) -> list[Any]:
+    """Writes take their operands for plain arrays, which broadcast ones are not."""
+    return [
+        interpreter.TensorHandle(np.array(handle.data, dtype, order="C"), handle.dtype)
+        for handle, dtype in ((pointers, None), (values, None), (mask, bool))
     ]
-    return original(builder, op, *dense, *operands[3:])
+
+
+def _atomic_on_dense_operands(original: Any, builder: Any, op: Any, *operands: Any) -> Any:
+    return original(builder, op, *_dense(*operands[:3]), *operands[3:])
+
+
+def _store_of_dense_operands(original: Any, builder: Any, *operands: Any) -> Any:
+    return original(builder, *_dense(*operands[:3]), *operands[3:])
 
 
 def _without_float_warnings(original: Any, *args: Any, **kwargs: Any) -> Any:

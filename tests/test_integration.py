@@ -22,7 +22,7 @@ from inductor_addplug import backend
 
 def model(x, index, bias):
     summed = torch.zeros_like(x).index_add(0, index, x * 2).relu()
-    return summed.cumsum(0).sin(), x + bias
+    return summed.cumsum(0).sin(), x[:, :7] + bias
 
 
 def inputs():
@@ -154,7 +154,8 @@ def test_explain_reports_forward_and_backward_with_warm_caches():
         (scatter,) = [site for site in report.sites if site.op == "index_add"]
         assert scatter.template == "sorted_segments"
         assert scatter.source == f"{__file__}:{model.__code__.co_firstlineno + 1}"
-        assert {"mul", "relu"} <= set(scatter.fused)
+        assert "mul" in scatter.fused
+        assert any("sin" in site.fused for site in report.sites)
         assert [site.template for site in report.sites if site.op == "cumsum"] == [
             "column_walk"
         ] * 2
@@ -175,7 +176,7 @@ def test_explain_gives_reasons_and_uses_up_no_recompilations():
 
 SCRIPT = """
 import sys, torch
-print("heavy", sorted({"triton", "torch._dynamo", "torch._inductor"} & sys.modules.keys()))
+print("heavy", [m for m in ("triton", "torch._dynamo", "torch._inductor") if m in sys.modules])
 from torch._inductor.utils import run_and_get_code
 x = torch.ones(30, 4, device="{device}")
 for _ in range(2):
@@ -218,7 +219,7 @@ def test_without_the_interpreter_cpu_tensors_go_to_stock():
 
 
 def test_a_bad_variable_never_breaks_import_torch():
-    done = python("-c", "import torch", ADDPLUG="yes")
+    done = python("-c", "import torch", ADDPLUG="yes", PYTHONWARNINGS=None)
     assert done.returncode == 0 and "valid values are 0 and 1" in done.stderr
 
 

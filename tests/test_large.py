@@ -28,7 +28,7 @@ def run_ours(fn, *args, runs):
     return result
 
 
-@pytest.mark.parametrize(("width", "template"), [(3, "atomic_rows"), (72, "list_spans")])
+@pytest.mark.parametrize(("width", "template"), [(3, "atomic_rows"), (200, "list_spans")])
 def test_a_graph_with_hubs(width, template):
     def fn(x, src, dst):
         return torch.zeros_like(x).index_add(0, dst, x[src]).relu()

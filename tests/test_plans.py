@@ -38,6 +38,15 @@ def test_a_count_uses_an_ordering_only_if_there_is_one():
     ]
 
 
+def test_an_input_is_updated_in_place_unless_the_update_dwarfs_it():
+    def in_place(rows):
+        problem = ScatterProblem(rows, 10**6, 256, torch.float32)
+        return plan_in_place(problem, *plan_scatters([problem], H100, DEFAULT), True, H100, DEFAULT)
+
+    assert in_place(2 * 10**6).direct
+    assert in_place(10**4) is None
+
+
 @seeded
 @given(
     sizes, sizes, sizes, st.sampled_from([torch.float32, torch.bfloat16]), targets, st.booleans()
@@ -45,7 +54,7 @@ def test_a_count_uses_an_ordering_only_if_there_is_one():
 def test_scatter_plans_keep_the_guarantees(rows, entries, width, dtype, target, fixed):
     problem = ScatterProblem(rows, entries, width, dtype, fixed_output=fixed)
     (plan,) = plan_scatters([problem], target, DEFAULT)
-    for chosen in filter(None, [plan, plan_in_place(problem, plan, target, DEFAULT)]):
+    for chosen in filter(None, [plan, plan_in_place(problem, plan, True, target, DEFAULT)]):
         assert not (chosen.direct and dtype == torch.bfloat16)
         assert (chosen.replicas - 1) * rows * width <= 2**23
         if target.deterministic:

@@ -275,3 +275,10 @@ def test_a_small_scatter_takes_one_launch(width, dtype):
 def test_spans_are_listed_where_they_are_many(monkeypatch):
     monkeypatch.setattr("inductor_addplug.scatter.segments.lists_spans", lambda spans: True)
     check(add_rows, rand(7, WIDE), skewed(7, 700), rand(700, WIDE), runs="list_spans")
+
+
+def test_a_copy_of_a_large_table_is_updated_only_where_it_is_hit(monkeypatch):
+    monkeypatch.setattr("inductor_addplug.scatter.plan._SPARSE_CELLS", 0)
+    table, rows = rand(500, 24, dtype=torch.bfloat16), rand(20, 24, dtype=torch.bfloat16)
+    run = check(add_rows, table, skewed(500, 20), rows, runs="sorted_segments")
+    assert "sort_keys" in run.templates

@@ -64,8 +64,8 @@ def _take_group(waiting: list[ScanSite]) -> list[ScanSite]:
     return group
 
 
-def _together(*operands: Any) -> None:
-    raise NotImplementedError("scans that share a launch exist only to be lowered")
+def _together(*calls: Any) -> list[Any]:
+    return [op(*args, **kwargs) for op, args, kwargs in calls]
 
 
 def _retarget(sites: Sequence[ScanSite], build: Any) -> None:
@@ -91,7 +91,9 @@ def _retarget(sites: Sequence[ScanSite], build: Any) -> None:
     # Inductor sorts the graph after our pass, which moves this node below all its inputs.
     graph = sites[0].node.graph
     with graph.inserting_before(sites[0].node):
-        shared = graph.call_function(_together, tuple(args for _, args in calls))
+        shared = graph.call_function(
+            _together, tuple((s.node.target, s.node.args, s.node.kwargs) for s in sites)
+        )
     shared.meta = sites[0].node.meta | {"val": [value(site.node) for site in sites]}
     retarget(shared, lower)
     for number, site in enumerate(sites):

@@ -106,6 +106,7 @@ def _plan_columns(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
     lane_bytes = problem.lanes * itemsize
 
     # Rows of a tile in bytes, warps and stages: the best on an H200 for each supply of lanes.
+    unshared: list[tuple[int, int]] = []
     chunks, reason = 1, "its lanes lie side by side in memory"
     if lane_bytes < 32 * target.cores and problem.length >= 4 * CHUNK_UNIT:
         shapes, reason = [(128, 4, 3), (128, 4, 1), (128, 8, 1)], "few, long columns"
@@ -118,7 +119,9 @@ def _plan_columns(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
     elif lane_bytes < 2048 * target.cores:
         shapes = [(128, 4, 4), (128, 8, 3), (64, 4, 4)]
     else:
-        shapes = [(512, 1, 1), (512, 4, 1), (512, 2, 2), (128, 4, 1)]
+        shapes = [(512, 1, 1), (512, 4, 1), (128, 4, 1)]
+        # Lanes alone can fill the card: with one or two a thread, no state crosses threads.
+        unshared = [(128, 4), (256, 4)]
 
     def tile(row_bytes: int, warps: int, stages: int, loaded: int) -> Config:
         cells = warps * WARP * vector  # one vector for each thread
@@ -129,7 +132,13 @@ def _plan_columns(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
         return {"LANES": lanes, "STRIPS": strips, "STAGES": stages, "num_warps": warps}
 
     def tiles(loaded: int) -> list[Config]:
-        return candidates([tile(*shape, loaded) for shape in shapes], tune)
+        configs = [tile(*shape, loaded) for shape in shapes]
+        configs += [
+            {"LANES": lanes, "STRIPS": 1, "STAGES": 1, "num_warps": warps}
+            for lanes, warps in unshared
+            if lanes <= widest
+        ]
+        return candidates(configs, tune)
 
     return ScanPlan("column_walk", reason, tiles, depth, packed, chunks)
 

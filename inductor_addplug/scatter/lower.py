@@ -24,7 +24,7 @@ from .matching import sum_by_matching
 from .operands import Operands
 from .ordering import order_by_counting, order_stably
 from .plan import ScatterPlan, plan_in_place, plan_scatters
-from .problem import ScatterSite
+from .problem import ScatterSite, Tensors
 from .segments import Sorted
 from .spellings import read
 
@@ -52,15 +52,13 @@ def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
         shared: Shared = WeakKeyDictionary()
         plans = plan_scatters([site.problem for site in sites], target, settings)
         for site, plan in zip(sites, plans, strict=True):
-            in_place = _may_overwrite(site) and plan_in_place(site.problem, plan, target, settings)
-            lower = functools.partial(_lower, site, plan, shared)
-            lower_in_place = in_place and functools.partial(_lower_in_place, site, in_place, lower)
-            retarget(site.node, lower, lower_in_place or None)
-
-
-def _may_overwrite(site: ScatterSite) -> bool:
-    # Fresh zeros are better never stored than stored and then updated.
-    return site.base is not None and site.base.target is not torch.ops.aten.full.default
+            lower, lower_in_place = functools.partial(_lower, site, plan, shared), None
+            # Fresh zeros are better never stored than stored and then updated.
+            if site.base is not None and site.base.target is not torch.ops.aten.full.default:
+                is_input = site.base.op != "call_function"
+                if in_place := plan_in_place(site.problem, plan, is_input, target, settings):
+                    lower_in_place = functools.partial(_lower_in_place, site, in_place, lower)
+            retarget(site.node, lower, lower_in_place)
 
 
 def _copy_base(site: ScatterSite, lowered: Lowered) -> ir.TensorBox:
@@ -68,12 +66,13 @@ def _copy_base(site: ScatterSite, lowered: Lowered) -> ir.TensorBox:
 
 
 def _lower(site: ScatterSite, plan: ScatterPlan, shared: Shared, lowered: Lowered) -> Any:
-    operands = Operands(site, site.tensors(lowered))
+    tensors = site.tensors(lowered)
+    operands = Operands(site, tensors)
     if plan.strategy == "matching":
         return sum_by_matching(operands, plan)
-    if plan.direct:
+    if plan.direct or plan.touched_rows_only:
         table = stored(operands.lazy_output(operands.base), operands.layout())
-        return atomics.add_directly(operands, plan, table)
+        return _update(site, tensors._replace(base=table), plan)
     if plan.strategy in ("atomics", "private"):
         return atomics.add_through_accumulators(operands, plan)
 
@@ -104,9 +103,14 @@ def _lower_in_place(
         reads_table = table.get_name() in tensor.get_read_names()
         return stored(lowering.clone(tensor)) if reads_table else tensor
 
-    _, indices, source = tensors = site.tensors(lowered)
+    _, indices, source = site.tensors(lowered)
     indices, source = tree_map_only(ir.TensorBox, detached, (indices, source))
-    operands = Operands(site, tensors._replace(indices=indices, source=source))
+    return _update(site, Tensors(table, indices, source), plan)
+
+
+def _update(site: ScatterSite, tensors: Tensors, plan: ScatterPlan) -> ir.TensorBox:
+    """Scatters into the base itself."""
+    operands, table = Operands(site, tensors), tensors.base
     if plan.direct:
         return atomics.add_directly(operands, plan, table)
     return segments.sum_segments(operands, plan, Sorted(order_stably(operands, True)), table)

@@ -1,5 +1,6 @@
 """How to run the scatters that share an index. Pure: no tensor and no compiler is touched."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -28,6 +29,7 @@ _CACHED_BYTES = 22 * 2**20  # what stays in L2 beside a stream
 _PRIVATE_CELLS, _PRIVATE_LANES, _PRIVATE_STEPS = 2**22, 8192, 1024
 _MATCHING_ENTRIES, _MATCHING_PROGRAMS = 512, 512
 _LARGE_ENTRIES = 2**15
+_SPARSE_CELLS = 2**24  # from here on, visiting every row of a table costs more than a sort
 
 
 @dataclass(frozen=True)
@@ -51,43 +53,55 @@ def plan_scatters(
 ) -> list[ScatterPlan]:
     """One plan for each problem. They all have the same rows and entries."""
     launch = 0.0 if settings.force else _LAUNCH
-    unordered = [_plan_unordered(problem, target, settings) for problem in problems]
+    alone = [_plan_unordered(problem, target, settings) for problem in problems]
     savings = [
-        _atomics_time(problem, plan, launch) - _segments_time(problem, launch) if plan else None
-        for problem, plan in zip(problems, unordered, strict=True)
+        _time(problem, plan, launch) - _segments_time(problem, launch) if plan else math.inf
+        for problem, plan in zip(problems, alone, strict=True)
     ]
-    ordering_time = _ORDER_LAUNCHES * launch + problems[0].entries * _ORDER_ENTRY
-    ordered = None in savings or sum(max(saving or 0, 0) for saving in savings) > ordering_time
+    ordered = sum(max(saving, 0) for saving in savings) > _ordering_time(problems[0], launch)
     return [
-        plan
-        if plan and saving is not None and (saving <= 0 or not ordered)
-        else _plan_ordered(problem, target, settings)
-        for problem, plan, saving in zip(problems, unordered, savings, strict=True)
+        plan if plan and (saving <= 0 or not ordered) else _plan_ordered(problem, target, settings)
+        for problem, plan, saving in zip(problems, alone, savings, strict=True)
     ]
 
 
 def plan_in_place(
-    problem: ScatterProblem, otherwise: ScatterPlan, target: Target, settings: Settings
+    problem: ScatterProblem,
+    otherwise: ScatterPlan,
+    is_input: bool,
+    target: Target,
+    settings: Settings,
 ) -> ScatterPlan | None:
     """The plan to use if the base may be overwritten, where that is better."""
     if problem.fetches:
         return None
     if otherwise.direct:
         return otherwise
-    is_large_table = settings.force or problem.rows * problem.width >= 2**22
-    if not is_large_table or 4 * problem.entries > problem.rows:
-        return None
-    reason = "few entries for a large table, which is updated in place"
-    large = _is_large(problem, settings)
+    reason = "the table is updated in place"
     if _adds_directly(problem) and not _order_matters(problem, target):
-        return ScatterPlan("atomics", reason, target.cores, direct=True, large=large)
+        large = _is_large(problem, settings)
+        plan = ScatterPlan("atomics", reason, target.cores, direct=True, large=large)
+        # A new tensor is read and written once, and once more to be copied into an input.
+        # Half of the first is free, since consumers would have read the table anyway.
+        passes = 4 if is_input else 1
+        copying = passes * problem.rows * problem.width * problem.dtype.itemsize * _BYTE
+        saved = copying + is_input * _LAUNCH
+        is_better = _time(problem, plan, 0) < _time(problem, otherwise, 0) + saved
+        return plan if is_better else None
+    is_large_table = settings.force or problem.rows * problem.width >= 2**22
+    if is_large_table and 4 * problem.entries <= problem.rows:
+        return _plan_touched_rows(problem, target, settings)
+    return None
+
+
+def _plan_touched_rows(problem: ScatterProblem, target: Target, settings: Settings) -> ScatterPlan:
     return ScatterPlan(
         "segments",
-        reason,
+        "few entries for a large table, so only their rows are visited",
         target.cores,
         stable=True,
         touched_rows_only=True,
-        large=large,
+        large=_is_large(problem, settings),
         tune=False,
     )
 
@@ -120,6 +134,9 @@ def _plan_unordered(
         return None
     if not settings.force and _is_tiny(problem):
         return ScatterPlan("matching", "it is small enough for one launch", target.cores)
+    is_sparse = cells >= _SPARSE_CELLS and 16 * problem.entries <= problem.rows
+    if is_sparse and (_order_matters(problem, target) or not _adds_directly(problem)):
+        return _plan_touched_rows(problem, target, settings)
     if _order_matters(problem, target):
         lanes = floor_pow2(min(_PRIVATE_CELLS // cells, problem.entries // 16, _PRIVATE_LANES))
         fits = problem.fixed_output and problem.width < WARP and lanes >= WARP
@@ -133,7 +150,7 @@ def _plan_unordered(
     replicas = _replicas(problem) if large else 1
     # Three columns take three requests, but one if they are padded to four.
     vectorises = problem.rows_contiguous and (problem.width <= 2 or problem.width % 4 == 0)
-    direct = replicas == 1 and _adds_directly(problem) and (vectorises or not large)
+    direct = replicas == 1 and _adds_directly(problem) and (vectorises or is_sparse or not large)
     reason = (
         "few, contended bins" if replicas > 4 else "atomics cost less than ordering the entries"
     )
@@ -183,9 +200,16 @@ def _only_counts(problem: ScatterProblem) -> bool:
     return problem.counts and problem.combiner == "sum" and problem.dtype != torch.bool
 
 
-def _atomics_time(problem: ScatterProblem, plan: ScatterPlan, launch: float) -> float:
-    if plan.strategy == "matching":
+def _ordering_time(problem: ScatterProblem, launch: float) -> float:
+    return _ORDER_LAUNCHES * launch + problem.entries * _ORDER_ENTRY
+
+
+def _time(problem: ScatterProblem, plan: ScatterPlan, launch: float) -> float:
+    """Beyond one reading and writing of the base."""
+    if plan.strategy == "matching" or plan.touched_rows_only:
         return 0
+    if plan.strategy in ("segments", "count"):
+        return _ordering_time(problem, launch) + _segments_time(problem, launch)
     row_bytes = problem.width * accumulator_type(problem.dtype).itemsize
     sectors = -(-row_bytes // _SECTOR_BYTES)
     sector_time = _CACHED_ATOMIC_SECTOR if _stays_cached(problem) else _ATOMIC_SECTOR
@@ -202,15 +226,15 @@ def _segments_time(problem: ScatterProblem, launch: float) -> float:
         return launch
     row_bytes = problem.width * problem.dtype.itemsize
     fetched = max(row_bytes, _SECTOR_BYTES * (1 if problem.rows_contiguous else problem.width))
-    launches = 1 + len(span_fans(problem.entries))
+    launches = 1 + len(span_fans(problem))
     return launches * launch + problem.entries * max(_SEGMENT_ENTRY, fetched * _BYTE)
 
 
-def span_fans(entries: int) -> tuple[int, ...]:
+def span_fans(problem: ScatterProblem) -> tuple[int, ...]:
     """How many items of each level make one span of the next, so that no row is long to sum."""
-    if entries <= 64:
-        return ()
-    return (32,) if entries <= 4096 else (32, 64)
+    if problem.entries > 4096 or not problem.fixed_entries:
+        return 32, 64
+    return (32,) if problem.entries > 64 else ()
 
 
 def lists_spans(spans: int) -> bool:

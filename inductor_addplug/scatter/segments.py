@@ -56,7 +56,7 @@ def sum_segments(
     levels = [Producer(hoisted or unsorted_message, [operands.entries, width], reduction.dtype)]
     itemsize = _narrowest_itemsize(levels[0], operands)
     tiles = segment_tiles(problem.width, itemsize, hoisted is not None, plan.tune)
-    fans = span_fans(problem.entries)
+    fans = span_fans(problem)
     for level, fan in enumerate(fans):
         spans = shared.spans_inside_rows(operands, math.prod(fans[: level + 1]))
         tile = (
