@@ -54,7 +54,7 @@ def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
 
     has_rows = len(problem.extents) > 1
     has_gaps = has_rows and width >= 64 and any(_has_gaps(a, width) for a in problem.accesses)
-    long_rows = has_rows and width >= _LONG_ROW and width % vector != 0
+    long_rows = has_rows and width >= _LONG_ROW and width % vector != 0 and not has_gaps
     if has_rows and width >= 16 and width % 4 == 0 and (has_gaps or not problem.fixed_rows):
         even = max(width & -width, 8 * vector)  # leaves few columns of a tile unused
         configs = tiles(
@@ -67,13 +67,8 @@ def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
         return AddPlan("row_tiles", reason, configs)
 
     flat = [(one_round, True, 4), (2 * one_round, True, 4)]
-    if has_gaps:
-        flat = [
-            (one_round, False, 4),
-            (one_round // 2, False, 4),
-            (2 * one_round, False, 4),
-            *flat[:1],
-        ]
+    if has_gaps:  # misaligned loads are narrow, so a thread needs many in flight
+        flat = [(2 * one_round, True, 2), (one_round, True, 1), (one_round // 2, False, 4)]
     configs = [
         {"TILE": size, "VECTORS": int(wide), "num_warps": warps} for size, wide, warps in flat
     ]

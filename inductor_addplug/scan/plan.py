@@ -98,15 +98,14 @@ def _plan_rows(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
 def _plan_columns(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
     itemsize = max(problem.itemsize, 2)
     vector = min(VECTOR_BYTES // itemsize, problem.inner & -problem.inner)
-    deepest = min(8 if vector >= 4 or not tune else 16, ceil_pow2(problem.length))
-    depth = min(max(floor_pow2(96 // (problem.words * vector)), 2), deepest)
-
     packed = problem.inner * itemsize < 512 and problem.inner * itemsize % 128 != 0
     widest = ceil_pow2(problem.lanes if packed else problem.inner)
     lane_bytes = problem.lanes * itemsize
+    is_plentiful = lane_bytes >= 2048 * target.cores
+    deepest = min(16 if tune and (vector < 4 or is_plentiful) else 8, ceil_pow2(problem.length))
+    depth = min(max(floor_pow2(96 // (problem.words * vector)), 2), deepest)
 
     # Rows of a tile in bytes, warps and stages: the best on an H200 for each supply of lanes.
-    unshared: list[tuple[int, int]] = []
     chunks, reason = 1, "its lanes lie side by side in memory"
     if lane_bytes < 32 * target.cores and problem.length >= 4 * CHUNK_UNIT:
         shapes, reason = [(128, 4, 3), (128, 4, 1), (128, 8, 1)], "few, long columns"
@@ -116,12 +115,10 @@ def _plan_columns(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
         )
     elif lane_bytes < 96 * target.cores:
         shapes = [(64, 4, 4), (128, 4, 4), (64, 8, 1)]
-    elif lane_bytes < 2048 * target.cores:
+    elif not is_plentiful:
         shapes = [(128, 4, 4), (128, 8, 3), (64, 4, 4)]
     else:
-        shapes = [(512, 1, 1), (512, 4, 1), (128, 4, 1)]
-        # Lanes alone can fill the card: with one or two a thread, no state crosses threads.
-        unshared = [(128, 4), (256, 4)]
+        shapes = [(512, 1, 1), (128, 4, 1)]
 
     def tile(row_bytes: int, warps: int, stages: int, loaded: int) -> Config:
         cells = warps * WARP * vector  # one vector for each thread
@@ -133,11 +130,8 @@ def _plan_columns(problem: ScanProblem, target: Target, tune: bool) -> ScanPlan:
 
     def tiles(loaded: int) -> list[Config]:
         configs = [tile(*shape, loaded) for shape in shapes]
-        configs += [
-            {"LANES": lanes, "STRIPS": 1, "STAGES": 1, "num_warps": warps}
-            for lanes, warps in unshared
-            if lanes <= widest
-        ]
+        if is_plentiful:  # with a lane for each thread, no state crosses threads
+            configs.append({"LANES": min(128, widest), "STRIPS": 1, "STAGES": 1, "num_warps": 4})
         return candidates(configs, tune)
 
     return ScanPlan("column_walk", reason, tiles, depth, packed, chunks)
