@@ -48,6 +48,13 @@ def test_scans_over_many_programs(shape):
     check(fn, picks(2**40, *shape), runs="column_walk" if dim < len(shape) - 1 else "row_split")
 
 
+def test_tuning_adds_in_place_only_once():
+    def fn(x, y, w):
+        return x.add_(y) * 1, (y @ w).relu() + x
+
+    check(fn, rand(2049, 1025), rand(2049, 1025), torch.eye(1025, device=DEVICE), runs="flat_tiles")
+
+
 REPEATABLE = """
 import hashlib, torch
 from harness import plugged, rand, skewed
