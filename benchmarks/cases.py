@@ -1,110 +1,128 @@
-"""The functions that are timed. Each maker returns one, and its arguments on the GPU."""
+"""The operators that are timed. A `seam` marks where the unfused mode cuts a function apart."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import Tensor, bfloat16, rand, randint, randn
+from inputs import EDGES, NODES, Case, Inputs
+from torch import Tensor, bfloat16, float32
 
 from inductor_addplug import ops
 
-Case = tuple[Callable[..., Any], tuple[Tensor, ...]]
-
-NODES, EDGES = 170_000, 2_300_000
+Seam = Callable[[], None]
 
 
-def with_hubs(rows: int, count: int) -> Tensor:
-    """About one index in fifty names the busiest row."""
-    return torch.randperm(rows)[(rand(count) ** 3 * rows).long().clamp(max=rows - 1)]
+def _joined() -> None:
+    pass
 
 
-def aggregate(x: Tensor, source: Tensor, destination: Tensor, weight: Tensor) -> Tensor:
-    return torch.zeros_like(x).index_add(0, destination, x[source] * weight[:, None]).relu()
+def aggregate(
+    x: Tensor, source: Tensor, destination: Tensor, weight: Tensor, seam: Seam = _joined
+) -> Tensor:
+    messages = x[source] * weight[:, None]
+    seam()
+    total = torch.zeros_like(x).index_add(0, destination, messages)
+    seam()
+    return total.relu()
 
 
-def graph(width: int, dtype: torch.dtype = torch.float32) -> Case:
-    edges = with_hubs(NODES, EDGES), with_hubs(NODES, EDGES), rand(EDGES, dtype=dtype)
-    return aggregate, (randn(NODES, width, dtype=dtype), *edges)
+def adjacency(x: Tensor, source: Tensor, destination: Tensor, weight: Tensor) -> Tensor:
+    """The same edges as a CSR matrix with 32-bit indices, the form that cuSPARSE wants."""
+    rows, order = destination.int().sort()
+    bounds = torch.arange(len(x) + 1, dtype=rows.dtype, device=rows.device)
+    starts = torch.searchsorted(rows, bounds, out_int32=True)
+    return torch.sparse_csr_tensor(
+        starts, source[order].int(), weight[order], (len(x), len(x)), check_invariants=False
+    )
 
 
-def sum_rows(rows: int, entries: int, *width: int, dtype: torch.dtype = torch.float32) -> Case:
+def graph(
+    make: Inputs, width: int, dtype: torch.dtype = float32, scale: float = 1, skew: float = 3
+) -> Case:
+    def by_columns(x: Tensor, *edges: Tensor) -> Tensor:
+        """All the float64 messages of a large graph would not fit in memory."""
+        return torch.cat([aggregate(part, *edges) for part in x.split(16, 1)], 1)
+
+    nodes, edges = round(NODES * scale), round(EDGES * scale)
+    ends = make.indices(nodes, edges, skew=3), make.indices(nodes, edges, skew=skew)
+    x, weight = make.normal(nodes, width, dtype=dtype), make.uniform(edges, dtype=dtype)
+    return Case(aggregate, (x, *ends, weight), by_columns)
+
+
+def sum_rows(
+    make: Inputs, rows: int, entries: int, *width: int, dtype: torch.dtype = float32
+) -> Case:
     def fn(index: Tensor, values: Tensor) -> Tensor:
-        return values.new_zeros(rows, *width).index_add(0, index, values)
+        return values.new_zeros(shape).index_add(0, index, values)
 
-    return fn, (randint(rows, (entries,)), rand(entries, *width, dtype=dtype))
-
-
-def running_sum(dim: int, *shape: int, dtype: torch.dtype = torch.float32) -> Case:
-    return lambda x: (x * 2).cumsum(dim).relu(), (randn(shape, dtype=dtype),)
+    shape = [*map(make.size, (rows, *width))]
+    return Case(fn, (make.indices(rows, entries), make.uniform(entries, *width, dtype=dtype)))
 
 
-def scan_with(dim: int, restarts: bool = False, **options: bool) -> Case:
-    def fn(x: Tensor, starts: Tensor) -> Tensor:
-        return ops.scan(x, dim, starts=starts if restarts else None, **options)
+def running_sum(make: Inputs, dim: int, *shape: int, dtype: torch.dtype = float32) -> Case:
+    def fn(x: Tensor, seam: Seam = _joined) -> Tensor:
+        x = x * 2
+        seam()
+        x = x.cumsum(dim)
+        seam()
+        return x.relu()
 
-    x = randn(8, 4096, 1024)
-    return fn, (x, rand(x.shape[dim]) < 0.01)
-
-
-def recurrence(dim: int, *shape: int) -> Case:
-    gate, x = rand(shape).requires_grad_(), randn(shape).requires_grad_()
-    return lambda gate, x: ops.linear_recurrence(gate, x, dim), (gate, x)
+    return Case(fn, (make.normal(*shape, dtype=dtype),))
 
 
-def slots_by_fetch_add(experts: int, tokens: int) -> Case:
+def _halves(make: Inputs, *shapes: tuple[int, ...]) -> tuple[Tensor, ...]:
+    return tuple(make.normal(*shape, dtype=bfloat16) for shape in shapes)
+
+
+def add(make: Inputs, *shapes: tuple[int, ...]) -> Case:
+    return Case(lambda x, y: x + y, _halves(make, *shapes))
+
+
+def add_at_axis(make: Inputs) -> Case:
+    args = _halves(make, (64, 256, 64, 63), (256, 64))
+    return Case(lambda x, y: ops.add(x, y, axis=1), args, lambda x, y: x + y[..., None])
+
+
+def add_block(make: Inputs) -> Case:
+    def reference(tile: Tensor, block: Tensor) -> Tensor:
+        return tile + block[:, torch.arange(tile.shape[1], device=tile.device) % block.shape[1]]
+
+    return Case(ops.row_expand_add, _halves(make, (16_384, 4096), (16_384, 16)), reference)
+
+
+def slots(make: Inputs, experts: int, tokens: int) -> Case:
     def fn(expert: Tensor) -> Tensor:
         return ops.fetch_add(expert.new_zeros(experts, dtype=torch.int32), expert, 1)
 
-    return fn, (randint(experts, (tokens,)),)
+    def reference(expert: Tensor) -> Tensor:
+        return torch.cat([torch.arange(n) for n in expert.bincount().tolist()]).to(expert.device)
+
+    return Case(fn, (make.indices(experts, tokens),), reference, any_order=True)
 
 
-def add(x: Tensor, y: Tensor) -> Tensor:
-    return x + y
+def scan(make: Inputs, dim: int, form: str) -> Case:
+    def fn(x: Tensor, starts: Tensor) -> Tensor:
+        restarts = starts if form == "starts" else None
+        return ops.scan(
+            x, dim, starts=restarts, exclusive=form == "exclusive", reverse=form == "reverse"
+        )
+
+    def reference(x: Tensor, starts: Tensor) -> Tensor:
+        if form == "reverse":
+            return x.flip(dim).cumsum(dim).flip(dim)
+        cuts = starts.nonzero().flatten().tolist() if form == "starts" else []
+        sums = torch.cat([run.cumsum(dim) for run in x.tensor_split(cuts, dim)], dim)
+        return sums - x if form == "exclusive" else sums
+
+    shape = 8, 4096, 1024
+    return Case(fn, (make.normal(*shape), make.uniform(shape[dim]) < 0.01), reference)
 
 
-def halves(*shape: int) -> Tensor:
-    return randn(shape, dtype=bfloat16)
+def recurrence(make: Inputs, dim: int, *shape: int) -> Case:
+    def reference(gate: Tensor, x: Tensor) -> Tensor:
+        states = [0]
+        for keep, new in zip(gate.unbind(dim), x.unbind(dim), strict=True):
+            states.append(keep * states[-1] + new)
+        return torch.stack(states[1:], dim)
 
-
-# Plain PyTorch, timed in every mode. Names that start with "deterministic" run in that mode.
-PLAIN: dict[str, Callable[[], Case]] = {
-    "add, dense, bf16": lambda: (add, (halves(8192, 8192), halves(8192, 8192))),
-    "add, odd size, bf16": lambda: (add, (halves(8191, 8191), halves(8191, 8191))),
-    "add, one value a row, bf16": lambda: (add, (halves(2047, 50_257), halves(2047, 1))),
-    "graph, width 16": lambda: graph(16),
-    "graph, width 128": lambda: graph(128),
-    "graph, width 128, bf16": lambda: graph(128, bfloat16),
-    "deterministic graph, width 128": lambda: graph(128),
-    "index_add, 1M x 128": lambda: sum_rows(50_000, 2**20, 128),
-    "index_add, 1M x 128, bf16": lambda: sum_rows(50_000, 2**20, 128, dtype=bfloat16),
-    "histogram, 16M into 256": lambda: sum_rows(256, 2**24),
-    "cumsum, columns": lambda: running_sum(0, 8192, 4096),
-    "cumsum, time axis, bf16": lambda: running_sum(1, 8, 4096, 1024, dtype=bfloat16),
-    "cumsum, rows": lambda: running_sum(1, 4096, 8192),
-    "cumsum, flat": lambda: running_sum(0, 2**26),
-}
-
-# Our own operators, which have no peer. Those whose inputs need gradients include backward.
-OPERATORS: dict[str, Callable[[], Case]] = {
-    "ops.add, axis=1, bf16": lambda: (
-        lambda x, y: ops.add(x, y, axis=1),
-        (halves(64, 256, 64, 63), halves(256, 64)),
-    ),
-    "ops.row_expand_add, block, bf16": lambda: (
-        ops.row_expand_add,
-        (halves(16_384, 4096), halves(16_384, 16)),
-    ),
-    "ops.fetch_add, 256K tokens, 64 experts": lambda: slots_by_fetch_add(64, 2**18),
-    **{
-        f"ops.scan, dim {dim}, {name}": lambda dim=dim, options=options: scan_with(dim, **options)
-        for dim in (1, 2)
-        for name, options in {
-            "plain": {},
-            "starts": {"restarts": True},
-            "exclusive": {"exclusive": True},
-            "reverse": {"reverse": True},
-        }.items()
-    },
-    "ops.linear_recurrence, (8, 4096, 768), dim 1": lambda: recurrence(1, 8, 4096, 768),
-    "ops.linear_recurrence, (8, 768, 4096), dim 2": lambda: recurrence(2, 8, 768, 4096),
-}
+    args = make.uniform(*shape).requires_grad_(), make.normal(*shape).requires_grad_()
+    return Case(lambda gate, x: ops.linear_recurrence(gate, x, dim), args, reference)

@@ -1,90 +1,132 @@
-"""Times the plugin on a GPU beside eager, stock Inductor and a copy; prints a Markdown table."""
+"""Times operators and models on a GPU beside eager, stock Inductor and other peers.
+
+Prints Markdown tables, and progress to stderr. The status is 1 if the plugin failed in any row.
+"""
 
 import argparse
+import dataclasses
 import json
+import os
 import re
 import sys
-from collections.abc import Callable
+import time
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
-from cases import OPERATORS, PLAIN, Case
-from torch import Tensor
+from catalogue import HEADLINE, MODES, PARTS, SECTIONS
+from pool import measured
+from table import Report, markdown
 
-from inductor_addplug.timing import device_microseconds
+from inductor_addplug.target import interpreting
 
-MODES: dict[str, Callable[[Any], Any]] = {
-    "eager": lambda fn: fn,
-    "stock": torch.compile,
-    "addplug": lambda fn: torch.compile(fn, backend="addplug"),
-}
+_GPU_BYTES_A_WORKER = 4.5 * 2**30
 
 
-def step(fn: Callable[..., Tensor], args: tuple[Tensor, ...], seed: Tensor) -> list[Tensor]:
-    """The tensors that one call reads or writes, beyond its arguments."""
-    result = fn(*args)
-    if not result.requires_grad:
-        return [result]
-    # Backward reads the seed, the result and one input again.
-    return [result, seed, result, args[0], *torch.autograd.grad(result, args, seed)]
-
-
-def relative_error(case: Case, run: Callable[..., Tensor]) -> float:
-    fn, args = case
-    exact = fn(*(arg.double() if arg.is_floating_point() else arg for arg in args))
-    return float((run(*args) - exact).norm() / exact.norm())
-
-
-def measure(name: str, make: Callable[[], Case]) -> dict[str, float]:
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        fn, args = case = make()
-    row, seed = {}, torch.ones_like(args[0])
-    torch.use_deterministic_algorithms(name.startswith("deterministic"))
-    for mode in MODES if name in PLAIN else ["addplug"]:
-        torch.compiler.reset()
-        run = MODES[mode](fn)
-        row[mode] = device_microseconds(lambda run=run: step(run, args, seed))
-        moved = sum(tensor.nbytes for tensor in [*args, *step(run, args, seed)])
-        if name in PLAIN and mode != "eager":
-            row[f"{mode} error"] = relative_error(case, run)
-    torch.use_deterministic_algorithms(False)
-    source = torch.randn(moved // 8, device="cuda")
-    target = torch.empty_like(source)
-    return row | {"copy": device_microseconds(lambda: target.copy_(source))}
-
-
-def table(rows: dict[str, dict[str, float]]) -> str:
-    times, errors = ["copy", *MODES], ["stock error", "addplug error"]
-    lines = [["Case", *(f"{mode}, µs" for mode in times), *errors], ["---"] + ["--:"] * 6]
-    for name, row in rows.items():
-        cells = [f"{row[column]:,.0f}" if column in row else "" for column in times]
-        lines.append([name, *cells, *(f"{row[e]:.0e}" if e in row else "" for e in errors)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="a regular expression on the cases' names")
-    parser.add_argument("--json", type=Path, help="also write the figures here")
+    option = parser.add_argument
+    option("--only", default="", help="a regular expression on the cases' names")
+    option("--parts", nargs="+", choices=PARTS, default=PARTS, help="by default all")
+    option("--modes", nargs="+", choices=MODES, default=MODES, help="by default all")
+    option("--jobs", type=int, help="processes that compile at once; by default as many as fit")
+    option("--json", type=Path, help="also write the figures here, after each one")
+    option("--out", type=Path, help="a folder for results.json, results.md and the charts")
+    option("--resume", action="store_true", help="keep the figures that the JSON already holds")
+    option("--load", type=Path, help="measure nothing, and report from this JSON")
+    option("--tiny", action="store_true", help="rehearse at tiny sizes; needs no GPU")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("The benchmarks need an NVIDIA GPU.")
-    torch.utils.deterministic.fill_uninitialized_memory = False
+    try:
+        re.compile(options.only)
+    except re.error as error:
+        parser.error(f"--only is not a regular expression: {error}")
+    if options.jobs is not None and options.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if options.resume and not (options.json or options.out):
+        parser.error("--resume needs --json or --out")
+    return options
 
-    cases = {
-        name: make for name, make in (PLAIN | OPERATORS).items() if re.search(options.only, name)
-    }
-    rows = {}
-    for number, (name, make) in enumerate(cases.items(), 1):
-        print(f"[{number}/{len(cases)}] {name}", file=sys.stderr)
-        rows[name] = measure(name, make)
-    card = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
-    print(f"{card}\n\n{table(rows)}")
-    if options.json:
-        options.json.write_text(json.dumps({"card": card, "rows": rows}, indent=1))
+
+def load(path: Path) -> Report:
+    try:
+        report = json.loads(path.read_text())
+        return {key: report[key] for key in ("card", "rows", "sections", "headline")}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        sys.exit(f"{path} is not a report of these benchmarks: {error!r}")
+
+
+def survey(tiny: bool) -> tuple[str, int]:
+    """What the figures are measured on, and how many workers it has room for."""
+    versions = f"torch {torch.__version__}, Triton {version('triton')}"
+    if torch.cuda.is_available() and not interpreting():
+        card = torch.cuda.get_device_properties(0)
+        room = min(len(os.sched_getaffinity(0)), int(card.total_memory / _GPU_BYTES_A_WORKER))
+        return f"{card.name}, {versions}{', tiny sizes' if tiny else ''}", max(room, 1)
+    if not tiny:
+        sys.exit("The benchmarks need an NVIDIA GPU. --tiny rehearses them without one.")
+    os.environ["TRITON_INTERPRET"] = "1"
+    return f"Triton's interpreter, whose times mean nothing, {versions}", 1
+
+
+def benchmark(options: argparse.Namespace, files: list[Path]) -> Report:
+    card, room = survey(options.tiny)
+    if options.tiny:
+        os.environ["ADDPLUG_FORCE"] = "1"
+    earlier = load(files[0]) if options.resume and files[0].exists() else None
+    if earlier and earlier["card"] != card:
+        sys.exit(f"{files[0]} was measured on {earlier['card']}, not on {card}.")
+    parts = {*options.parts, *(s["part"] for s in (earlier["sections"] if earlier else ()))}
+    rows = earlier["rows"] if earlier else {}
+    sections = [dataclasses.asdict(section) for section in SECTIONS if section.part in parts]
+    report = {"card": card, "rows": rows, "sections": sections, "headline": HEADLINE}
+
+    chosen = dict.fromkeys(
+        (name, mode)
+        for section in SECTIONS
+        for name in section.rows
+        for mode in section.modes
+        if section.part in options.parts and mode in options.modes and re.search(options.only, name)
+    )
+    if not chosen:
+        sys.exit("No case matches --only, --parts and --modes.")
+    cells = [(name, mode) for name, mode in chosen if mode not in rows.get(name, {})]
+    save(report, files)
+    began = time.monotonic()
+    results = measured(cells, options.jobs or room, options.tiny)
+    for number, ((name, mode), figures) in enumerate(results, 1):
+        rows.setdefault(name, {}).pop(f"{mode} failed", None)
+        rows[name] |= figures
+        save(report, files)
+        outcome = f"{figures[mode]:,.0f} µs" if mode in figures else repr(figures[f"{mode} failed"])
+        progress = f"[{number}/{len(cells)}, {time.monotonic() - began:.0f} s]"
+        print(f"{progress} {name}: {mode} {outcome}", file=sys.stderr)
+    return report
+
+
+def save(report: Report, files: list[Path]) -> None:
+    text = json.dumps(report, indent=1)
+    for file in files:
+        file.write_text(text)
+
+
+def main() -> int:
+    options = parse_options()
+    files = [options.json] if options.json else []
+    if options.out:
+        from charts import draw  # before the run, which a missing matplotlib would waste
+
+        files.append(options.out / "results.json")
+    for file in files:
+        file.parent.mkdir(parents=True, exist_ok=True)
+    report = load(options.load) if options.load else benchmark(options, files)
+    print(markdown(report), end="")
+    if options.out:
+        save(report, files)
+        (options.out / "results.md").write_text(markdown(report), encoding="utf-8")
+        draw(report, options.out)
+    failures = {"addplug failed", "unfused failed"}
+    return int(any(failures & row.keys() for row in report["rows"].values()))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,0 +1,148 @@
+"""A report as SVG charts. They have no background, and their colours suit light and dark pages."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+from table import Report, Rows, sections
+
+_INK = "#7b838c"
+_MARKS = {
+    "copy": (_INK, "|"),
+    "eager": ("#b07aa1", "s"),
+    "stock": ("#d9822b", "D"),
+    "max-autotune": ("#d1555a", "^"),
+    "addplug": ("#2f86e0", "o"),
+    "unfused": ("#b07aa1", "v"),
+    "cusparse": ("#3a9d5d", "x"),
+    "cusparse+build": ("#a39420", "+"),
+}
+_STYLE = {
+    **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor", "grid.color"], _INK),
+    **dict.fromkeys(["xtick.color", "ytick.color"], _INK),
+    **dict.fromkeys(["axes.spines.top", "axes.spines.right", "legend.frameon"], False),
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "axes.titleweight": "bold",
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],
+    "font.size": 9,
+    "grid.alpha": 0.2,
+    "lines.markerfacecolor": "none",  # so that marks show through one another
+    "lines.markeredgewidth": 1.3,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "addplug",
+    "text.parse_math": False,
+}
+_INCHES_A_ROW = 0.25
+
+Panel = tuple[Callable[[Axes], None], int]  # how to draw it, and its height in rows
+
+
+def draw(report: Report, folder: Path) -> None:
+    """Writes `headline.svg`, `memory.svg` and a chart for each part, where there are figures."""
+    charts: dict[str, list[Panel]] = {"headline": [], "memory": []}
+    for title, names in report["headline"].items():
+        rows = {name: report["rows"].get(name, {}) for name in names}
+        if rows := {name: row for name, row in rows.items() if {"stock", "addplug"} <= row.keys()}:
+            charts["headline"].append((partial(_speed_ups, title, rows), len(rows)))
+    for section, rows, modes in sections(report):
+        title, panels = section["title"], charts.setdefault(section["part"], [])
+        if times := _series(rows, modes, "{}"):
+            sweep = partial(_sweep, section, times), 10
+            dots = partial(_dots, title, "µs", list(rows), times), len(rows)
+            panels.append(sweep if section["axis"] else dots)
+        if section["part"] == "models" and (peaks := _series(rows, modes, "{} peak MiB")):
+            dots = partial(_dots, title, "peak memory, MiB", list(rows), peaks), len(rows)
+            charts["memory"].append(dots)
+    with matplotlib.rc_context(_STYLE):
+        for name, panels in charts.items():
+            if panels:
+                _save(panels, report["card"], folder / Path(f"{name}.svg").name)
+
+
+def _series(rows: Rows, modes: list[str], key: str) -> dict[str, dict[str, float]]:
+    series = {
+        mode: {
+            name: row[key.format(mode)] for name, row in rows.items() if row.get(key.format(mode))
+        }
+        for mode in modes
+    }
+    return {mode: values for mode, values in series.items() if values}
+
+
+def _save(panels: list[Panel], card: str, path: Path) -> None:
+    heights = [rows for _, rows in panels]
+    inches = _INCHES_A_ROW * sum(heights) + 0.7 * len(panels) + 0.4
+    figure = Figure((8, inches), layout="constrained")
+    grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
+    legend = {}
+    for (axes,), (paint, _) in zip(grid, panels, strict=True):
+        paint(axes)
+        legend |= {line.get_label(): line for line in axes.lines if line.get_label() in _MARKS}
+    if legend:
+        figure.legend(legend.values(), legend, loc="outside upper right", ncols=len(legend))
+    figure.supxlabel(card, x=0.99, ha="right", fontsize=8)
+    figure.savefig(path, transparent=True, metadata={"Date": None, "Creator": None})
+
+
+def _speed_ups(title: str, rows: Rows, axes: Axes) -> None:
+    gains = [row["stock"] / row["addplug"] for row in rows.values()]
+    labels = [
+        f"{gain:.2f}\N{MULTIPLICATION SIGN}  ({row['stock']:,.0f} → {row['addplug']:,.0f} µs)"
+        for gain, row in zip(gains, rows.values(), strict=True)
+    ]
+    bars = axes.barh([*map(_short, rows)], gains, height=0.65, color=_MARKS["addplug"][0])
+    axes.bar_label(bars, labels, padding=4)
+    axes.axvline(1, color=_MARKS["stock"][0], linewidth=1)
+    axes.set_xticks([1], ["stock"], color=_MARKS["stock"][0])
+    axes.set(title=f"{title}: speed-up over stock Inductor", xlim=(0, 1.6 * max(1, *gains)))
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0)
+
+
+def _dots(
+    title: str, unit: str, names: list[str], series: dict[str, dict[str, float]], axes: Axes
+) -> None:
+    for mode, values in series.items():
+        places = [names.index(name) for name in values]
+        axes.plot(list(values.values()), places, linestyle="none", **_look(mode))
+    axes.set(title=title, xscale="log", xlabel=f"{unit} (less is better)")
+    axes.set_yticks(range(len(names)), [*map(_short, names)])
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    _label_plainly(axes.xaxis)
+    axes.grid()
+
+
+def _sweep(section: dict[str, Any], series: dict[str, dict[str, float]], axes: Axes) -> None:
+    points = section["points"]
+    for mode, values in series.items():
+        axes.plot([points[n] for n in values], list(values.values()), linewidth=1.2, **_look(mode))
+    axes.set(title=section["title"], xlabel=section["axis"], ylabel="µs (less is better)")
+    axes.set(xscale="log", yscale="log")
+    axes.set_xticks(list(points.values()), [f"{x:.3g}" for x in points.values()])
+    axes.xaxis.set_minor_locator(NullLocator())
+    _label_plainly(axes.yaxis)
+    axes.grid()
+
+
+def _short(name: str) -> str:
+    """The panel's title says the rest."""
+    return name.removesuffix(", training").removesuffix(", inference")
+
+
+def _look(mode: str) -> dict[str, Any]:
+    colour, marker = _MARKS[mode]
+    fill = colour if mode == "addplug" else "none"
+    return {"label": mode, "color": colour, "marker": marker, "markerfacecolor": fill}
+
+
+def _label_plainly(axis: Any) -> None:
+    axis.get_major_locator().set_params(subs=(1, 3))
+    axis.set_major_formatter("{x:,.10g}")
+    axis.set_minor_locator(NullLocator())

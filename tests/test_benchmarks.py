@@ -1,0 +1,162 @@
+import contextlib
+import fcntl
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from harness import compilations
+from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+CUMSUM, GRAPH = "cumsum, rows", "graph, width 16"
+
+
+@pytest.fixture
+def module(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return importlib.import_module
+
+
+@pytest.fixture
+def main(module, monkeypatch):
+    """The command, in this process and with the environment put back afterwards."""
+
+    def call(*args):
+        monkeypatch.setattr(sys, "argv", ["run.py", *map(str, args)])
+        return module("run").main()
+
+    before = dict(os.environ)
+    yield call
+    os.environ.clear()
+    os.environ.update(before)
+
+
+def words(chart):
+    return {text.text for text in ElementTree.parse(chart).iterfind(".//{*}text")}
+
+
+def test_a_tiny_run_writes_figures_tables_and_charts(main, tmp_path, capsys):
+    only = ["--only", f"^({CUMSUM}|{GRAPH}|add, dense, bf16)$", "--jobs", "1"]
+    modes = ["--modes", "copy", "stock", "addplug", "unfused", "cusparse"]
+    parts = ["--parts", "operators", "fusion", "cusparse"]
+    status = main("--tiny", *only, *modes, *parts, "--out", tmp_path)
+    table, progress = capsys.readouterr()
+    assert status == 0 and "[11/11, " in progress, progress
+
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    for row in rows.values():
+        assert min(row["copy"], row["stock"], row["addplug"]) > 0
+        assert row["stock launches"] > 0 and not row["stock our kernels"]
+    scan, graph = rows[CUMSUM], rows[GRAPH]
+    assert graph["addplug our kernels"] and scan["unfused our kernels"]
+    assert scan["addplug our kernels"] and scan["addplug launches"] < scan["unfused launches"]
+    assert 0 < max(scan["addplug error"], graph["addplug error"], graph["cusparse error"]) < 1e-6
+
+    assert table == (tmp_path / "results.md").read_text()
+    assert f"| {CUMSUM} | {scan['copy']:,.0f} | {scan['stock']:,.0f} |" in table
+    assert {CUMSUM, "unfused", "addplug"} <= words(tmp_path / "fusion.svg")
+    assert "add, dense, bf16" in words(tmp_path / "headline.svg")
+
+
+def test_a_killed_run_keeps_its_figures_and_resumes(main, module, monkeypatch, tmp_path, capsys):
+    def first(cells, *_):
+        yield cells[0], {"stock": 300.0}
+        yield cells[1], {"addplug failed": "TypeError: a | <b>\n*c*"}
+        raise KeyboardInterrupt
+
+    def rest(cells, *_):
+        assert len(cells) == 9 and ("cumsum, columns, size x 0.01", "stock") not in cells
+        return ((cell, {cell[1]: 100.0}) for cell in cells)
+
+    file = tmp_path / "figures.json"
+    args = "--tiny", "--parts", "size", "--only", "cumsum", "--modes", "stock", "addplug"
+    monkeypatch.setattr(module("run"), "measured", first)
+    with pytest.raises(KeyboardInterrupt):
+        main(*args, "--json", file)
+    assert main("--load", file) == 1
+    table = capsys.readouterr().out
+    assert "| 0.01 | 300 | failed |" in table and r"TypeError: a \| \<b\> \*c\*" in table
+
+    monkeypatch.setattr(module("run"), "measured", rest)
+    assert main(*args, "--json", file, "--resume") == 0
+    assert "| 0.01 | 300 | 100 | 3.00 |" in capsys.readouterr().out
+    for folder in "ab":
+        main("--load", file, "--out", tmp_path / folder)
+    assert (tmp_path / "a/size.svg").read_bytes() == (tmp_path / "b/size.svg").read_bytes()
+    assert {"Size: cumsum, columns", "0.01", "10"} <= words(tmp_path / "a/size.svg")
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--only", "("], "not a regular expression"),
+        (["--jobs", "0"], "at least 1"),
+        (["--resume"], "needs --json"),
+        (["--tiny", "--only", "no such case"], "No case matches"),
+        (["--load", __file__], "is not a report"),
+    ],
+)
+def test_bad_flags_are_named(main, capsys, args, message):
+    with pytest.raises(SystemExit) as stop:
+        main(*args)
+    assert message in f"{stop.value} {capsys.readouterr().err}"
+
+
+@pytest.fixture
+def measure(module, monkeypatch):
+    """Measures a tiny row in this process."""
+    monkeypatch.setenv("ADDPLUG_FORCE", "1")
+    devices, tiny = module("devices"), module("inputs").Inputs(tiny=True)
+    with torch._inductor.config.patch(cpu_backend="cpp"):  # the interpreter changes it
+        device = devices.Gpu() if torch.cuda.is_available() else devices.Interpreter()
+        yield lambda name, mode: module("worker")._attempt(name, mode, tiny, device)
+
+
+def test_every_model_agrees_with_float64_in_eager(module, measure):
+    for name, row in module("catalogue").ROWS.items():
+        if row.is_model:
+            figures = measure(name, "eager")
+            assert 0 < figures["eager error"] < (0.02 if "bf16" in name else 1e-4), name
+            assert ("eager gradient error" in figures) == name.endswith("training")
+
+
+def test_a_failure_fills_its_cell(measure):
+    assert measure(CUMSUM, "cusparse").keys() == {"cusparse failed"}
+
+
+def test_the_gpu_is_held_except_to_compile(module, measure, monkeypatch, tmp_path):
+    def is_held():
+        with open(tmp_path / "lock") as other:
+            try:
+                fcntl.flock(other, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def watch(owner, name):
+        original, seen = getattr(owner, name), set()
+        monkeypatch.setattr(owner, name, lambda *a, **k: seen.add(is_held()) or original(*a, **k))
+        return seen
+
+    (tmp_path / "lock").touch()
+    monkeypatch.setattr(benchmarker, "benchmark_gpu", benchmarker.benchmark_gpu)
+    launching = watch(CachingAutotuner, "run")
+    compiling = watch(GraphLowering, "compile_to_module")
+    assembling = watch(CachingAutotuner, "_precompile_config")
+    turns = module("turns").Turns(str(tmp_path / "lock"))
+    turns.forget_compilations()
+    before = compilations()
+    with turns.alone():
+        for name in ("graph, width 128", "graph, width 128, skew 10"):
+            assert measure(name, "addplug")["addplug error"] < 1e-6
+        with contextlib.suppress(AttributeError):  # only where it is called from matters
+            CachingAutotuner._precompile_config(None, None)
+    assert (launching, compiling, assembling, is_held()) == ({True}, {False}, {False}, False)
+    assert compilations() == before + 1
