@@ -55,11 +55,13 @@ def compile_graph(
 ) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
+    from . import npu_backend
     from .passes.captured import correct
 
     settings = read_settings(our_options)
     correct(graph, settings)
-    return compile_fx(graph, inputs, config_patches=_with_plugin(settings, patches))
+    with npu_backend.prepared(graph, patches):
+        return compile_fx(graph, inputs, config_patches=_with_plugin(settings, patches))
 
 
 def _parse_arguments(

@@ -8,19 +8,20 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from . import add, report, scan, scatter
+from . import add, npu_backend, report, scan, scatter
 from .inductor.launch import Launch
 from .nodes import value
 from .passes.shifts import absorb_shifts, inline_concatenations
 from .report import Refusal
 from .settings import Settings
-from .target import Target, target_of
+from .target import Ascend, Target, target_of
 
 aten = torch.ops.aten
 
 
 def claim_early(graph: Graph, settings: Settings) -> None:
-    """Stock's pattern for the cumsum of a constant ignores `dtype=`, and fails on 0-d tensors."""
+    npu_backend.claim(graph, settings)
+    # Stock's pattern for the cumsum of a constant ignores `dtype=`, and fails on 0-d tensors.
     nodes = [
         node
         for node in graph.find_nodes(op="call_function", target=aten.cumsum.default)
@@ -46,7 +47,7 @@ def claim(graph: Graph, settings: Settings) -> None:
 def frame(nodes: Sequence[Any], host: str | None, settings: Settings) -> Launch | None:
     if not nodes or "add" in settings.disable:
         return None
-    if isinstance(target_of(nodes[0].get_device()), Refusal):
+    if not isinstance(target_of(nodes[0].get_device(), settings), Target):
         return None
     return add.frame(nodes, host, settings)
 
@@ -60,12 +61,13 @@ def _sites(
         target = _target(family, node, settings)
         if isinstance(target, Refusal):
             report.record(node, None, target.reason)
-        else:
+        elif isinstance(target, Target):  # on Ascend it has been decided already
             sites[target].append(node)
     return sites
 
 
-def _target(family: str, node: Node, settings: Settings) -> Target | Refusal:
-    if family in settings.disable:
+def _target(family: str, node: Node, settings: Settings) -> Target | Ascend | Refusal:
+    target = target_of(tree_leaves(value(node))[0].device, settings)
+    if family in settings.disable and not isinstance(target, Ascend):
         return Refusal(f"the {family} family is disabled")
-    return target_of(tree_leaves(value(node))[0].device)
+    return target

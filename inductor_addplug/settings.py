@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 FAMILIES = ("add", "scatter", "scan")
+TARGETS = ("ascend-a2", "ascend-a3", "ascend-a5")
 OPTION_PREFIX = "addplug."
 
 
@@ -13,6 +14,7 @@ OPTION_PREFIX = "addplug."
 class Settings:
     disable: tuple[str, ...] = ()
     force: bool = False
+    target: str | None = None
 
 
 def parse_switch(origin: str, value: Any) -> bool:
@@ -32,9 +34,16 @@ def _parse_families(origin: str, value: Any) -> tuple[str, ...]:
     return tuple(family for family in FAMILIES if family in names)
 
 
+def _parse_target(origin: str, value: Any) -> str | None:
+    if value not in (*TARGETS, "", None):
+        raise ValueError(f"{origin} is {value!r}; valid targets are {', '.join(TARGETS)}")
+    return value or None
+
+
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "disable": _parse_families,
     "force": parse_switch,
+    "target": _parse_target,
 }
 
 

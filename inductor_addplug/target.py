@@ -1,11 +1,13 @@
 """What a plan may know about the device that it plans for."""
 
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 import torch
 
 from .report import Refusal
+from .settings import Settings, read_settings
 
 WARP = 32
 VECTOR_BYTES = 16  # the widest access of one thread
@@ -18,11 +20,41 @@ class Target:
     deterministic: bool = False
 
 
+@dataclass(frozen=True)
+class Ascend:
+    models: str  # a pattern for the names that the driver gives to chips of this generation
+    cores: int  # vector cores: the fewest of any model, until the driver has been asked
+    buffer_bytes: int  # of one core's Unified Buffer
+
+
+ASCENDS = {
+    "ascend-a2": Ascend("Ascend910B[1-4]", 40, 192 * 1024),
+    "ascend-a3": Ascend("Ascend910_93", 40, 192 * 1024),
+    "ascend-a5": Ascend("Ascend910_95|Ascend950", 56, 248 * 1024),
+}
+
+
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def target_of(device: torch.device) -> Target | Refusal:
+def target_of(device: torch.device, settings: Settings | None = None) -> Target | Ascend | Refusal:
+    named = (settings or read_settings({})).target
+    if device.type == "npu":
+        return _ascend_of(device, named)
+    target = _gpu_of(device)
+    return ASCENDS[named] if named and isinstance(target, Target) else target
+
+
+def _ascend_of(device: torch.device, named: str | None) -> Ascend | Refusal:
+    card = torch.npu.get_device_properties(device)
+    for name, chip in ASCENDS.items():
+        if name == named or (not named and re.match(chip.models, card.name)):
+            return replace(chip, cores=card.vector_core_num)
+    return Refusal(f"{card.name} is not an Ascend A2, A3 or A5")
+
+
+def _gpu_of(device: torch.device) -> Target | Refusal:
     deterministic = torch.are_deterministic_algorithms_enabled()
     if device.type == "cuda" and torch.version.hip is None:
         card = torch.cuda.get_device_properties(device)
@@ -30,4 +62,4 @@ def target_of(device: torch.device) -> Target | Refusal:
     if device.type == "cpu" and interpreting():
         # Planning as for an H100 makes the interpreter run the kernels that a GPU would.
         return Target(132, 227 * 1024, deterministic)
-    return Refusal(f"the tensors are on {device.type}, not on an NVIDIA GPU")
+    return Refusal(f"the tensors are on {device.type}, not on an NVIDIA GPU or an Ascend NPU")

@@ -1,0 +1,83 @@
+"""Adds. One is taken only where that breaks up no kernel that torch_npu would have fused."""
+
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Node
+
+from ..inductor.sizes import estimate_product, is_empty, memory_order
+from ..nodes import is_pointwise, value
+from ..report import Refusal
+from ..settings import Settings
+from ..target import Ascend
+from .expressions import Code, is_expressible
+from .fusion import Group
+from .job import Job
+from .places import is_one
+
+aten = torch.ops.aten
+
+_FEWEST_ELEMENTS = 2**20
+_NEIGHBOURHOOD = 256  # how many nodes on each side of an add are looked at
+_PRODUCTS = (aten.mm.default, aten.bmm.default)
+_REDUCTIONS = (
+    *("sum", "mean", "prod", "amax", "amin", "max", "min", "argmax", "argmin", "any", "all"),
+    *("var", "var_mean", "_softmax", "_log_softmax", "prepare_softmax_online"),
+)
+
+
+def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
+    result = value(node)
+    if not is_expressible(node):
+        return Refusal("an operand is on another device, or of a type that the chip lacks")
+    around = [*_fusing(node, upstream=True), *_fusing(node, upstream=False)]
+    if any(map(_reduces, around)):
+        return Refusal("it is fused into a reduction")
+    if any(source.target in _PRODUCTS for source in node.all_input_nodes):
+        return Refusal("it may be fused into a matrix product")
+    if is_empty(result.shape):
+        return Refusal("it is empty")
+    if not settings.force and estimate_product(result.shape) < _FEWEST_ELEMENTS:
+        return Refusal("it is too small to gain")
+
+    long = [axis for axis in memory_order(result) if not is_one(result.shape[axis])]
+    group = Group(node, {node: range(result.ndim)}, long[:-1], repeating=long[-1:])
+    if not settings.force and _leaves_work(group, around):
+        return Refusal("it is fused with a neighbour that our kernel would leave out")
+    job = Job("add_tiles", chip, group.storing(Code("value")))
+    group.commit(job, result.shape, "its tiles are sized from the Unified Buffer")
+    return None
+
+
+def _passes_fusion_on(node: Node) -> bool:
+    is_view = getattr(node.target, "is_view", False)
+    return is_view or is_pointwise(node) or is_expressible(node)
+
+
+def _fusing(add: Node, upstream: bool) -> Iterator[Node]:
+    """The nodes on one side that only pointwise nodes and views separate from the add."""
+    seen, queue = {add}, [add]
+    for node in queue:
+        for near in node.all_input_nodes if upstream else node.users:
+            if near not in seen and len(seen) < _NEIGHBOURHOOD:
+                seen.add(near)
+                yield near
+                if _passes_fusion_on(near):
+                    queue.append(near)
+
+
+def _reduces(node: Node) -> bool:
+    return getattr(node.target, "_opname", None) in _REDUCTIONS and not is_pointwise(node)
+
+
+def _leaves_work(group: Group, around: list[Node]) -> bool:
+    """Whether a pointwise neighbour would need a pass over as much memory to itself."""
+    size = estimate_product(value(group.site).shape)
+    return any(
+        node not in group.members
+        and node not in group.producers
+        and (is_expressible(node) or torch.Tag.pointwise in getattr(node.target, "tags", ()))
+        and isinstance(value(node), torch.Tensor)
+        and estimate_product(value(node).shape) >= size
+        for node in around
+    )

@@ -1,0 +1,198 @@
+"""From a template, its loops and its blocks to a kernel's source and arguments.
+
+Sizes and strides are arguments, so that one source serves many calls. Only a stride of 0, or of 1
+along a tile, is written into it.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+
+from .accesses import Access, Block, Jump
+from .expressions import held_type, triton_type
+from .job import ROW_BYTES
+from .nest import Loop, Nest
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parents[1] / "templates" / "npu"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    source: str
+    programs: int
+    tensors: Sequence[str]
+    numbers: Sequence[int]
+
+
+class _Writer:
+    """What a template may call. The names of its parameters are collected as they are used."""
+
+    def __init__(self, nest: Nest, checks: list[Jump], is_wide: bool) -> None:
+        self.nest, self.checks, self.is_wide = nest, checks, is_wide
+        self.tensors: dict[str, None] = {}
+        self.numbers: dict[str, int] = {}
+        self.tile = "(ROWS, COLUMNS)" if nest.rows else "(COLUMNS,)"
+
+    def tensor(self, name: str) -> str:
+        self.tensors[name] = None
+        return name
+
+    def number(self, name: str, number: int) -> str:
+        """Two accesses may be known by one name, as when a value is stored twice."""
+        while self.numbers.setdefault(name, number) != number:
+            name += "_"
+        return name
+
+    def position(self, prefix: str, loops: Sequence[Loop], flat: str) -> str:
+        """Splits a flat position among these loops."""
+        lines = []
+        for number, loop in reversed(list(enumerate(loops))):
+            extent = number and self.number(f"{prefix}{number}_count", loop.extent)
+            lines.append(
+                f"{prefix}{number} = {flat} % {extent}" if number else f"{prefix}0 = {flat}"
+            )
+            flat = f"{flat} // {extent}"
+        return "\n".join(lines)
+
+    def offset(self, name: str, access: Access) -> str:
+        """The part of an address that is the same for a whole tile."""
+        terms = [self.number(f"{name}_start", access.start)] if access.start else []
+        for prefix, loops in (("at", self.nest.outer), ("walk", self.nest.walked)):
+            for number, loop in enumerate(loops):
+                if stride := access.stride(loop.axis):
+                    pace = self.number(f"{name}_by_{prefix}{number}", stride)
+                    terms.append(f"{prefix}{number} * {pace}")
+        for number, jump in enumerate(access.jumps):
+            terms.append(
+                f"{name}_pick{number} * {self.number(f'{name}_by_pick{number}', jump.stride)}"
+            )
+        return " + ".join(terms)
+
+    def _address(self, name: str, access: Access, spans: Sequence[str], more: str = "") -> str:
+        """`spans` are the tile's coordinates that the access follows."""
+        terms = [access.tensor and self.tensor(access.tensor)]
+        if offset := " + ".join(filter(None, [self.offset(name, access), more])):
+            terms.append(f"({offset})")
+        for span, widen in zip(
+            spans, ["[:, None]", "[None, :]"] if spans[1:] else [""], strict=False
+        ):
+            loop = self.nest.rows if span == "row" else self.nest.columns
+            stride = access.stride(loop.axis) if loop and loop.extent > 1 else 1
+            is_last = span == spans[-1]
+            pace = (
+                "" if stride == 1 and is_last else f" * {self.number(f'{name}_by_{span}', stride)}"
+            )
+            terms.append(f"{span}{widen}{pace}")
+        return " + ".join(filter(None, terms)) or "0"
+
+    def lane_address(self, name: str, access: Access) -> str:
+        return self._address(name, access, ["row"])
+
+    def _pick(self, name: str, access: Access) -> list[str]:
+        """A device assertion emits nothing on Ascend, so a bad index is flagged and replaced."""
+        lines = []
+        for number, jump in enumerate(access.jumps):
+            pick = f"{name}_pick{number}"
+            size = self.number(f"{pick}_count", jump.size)
+            self.checks.append(jump)
+            code = self.number(f"{pick}_code", len(self.checks))
+            lines.append(f"{pick} = tl.load({self._address(pick, jump.indices, ())}).to(tl.int64)")
+            if jump.pick.wraps:
+                lines.append(f"{pick} = tl.where({pick} < 0, {pick} + {size}, {pick})")
+            lines += [
+                f"{pick}_bad = ({pick} < 0) | ({pick} >= {size})",
+                f"if {pick}_bad:",
+                f"    tl.store({self.tensor('flag')}, {code})",
+                f"{pick} = tl.where({pick}_bad, 0, {pick})",
+            ]
+        return lines
+
+    def load(self, name: str, access: Access, more: str = "") -> str:
+        nest = self.nest
+        follows = {"row": nest.rows, "column": nest.columns}
+        spans = [
+            s
+            for s, loop in follows.items()
+            if loop and loop.extent > 1 and access.stride(loop.axis)
+        ]
+        repeats = access.repeats_along == nest.columns.axis
+        if repeats:
+            block = ROW_BYTES // access.dtype.itemsize
+            spans[-1] = f"tl.arange(0, {block})"
+        text = self._address(name, access, spans, more)
+        if access.tensor is None:
+            text = f"({text} + tl.zeros((), INDEX)).to({triton_type(access.dtype)})"
+        else:
+            masks = {"row": "row_ok", "column": "column_ok"}
+            mask = (
+                "tile_ok" if spans == ["row", "column"] else masks.get(spans[0]) if spans else None
+            )
+            if repeats and spans[1:]:
+                mask = "row_ok[:, None]"
+            text = f"tl.load({text}, {mask})" if mask else f"tl.load({text})"
+            if access.dtype == torch.bool:
+                text = f"({text} != 0)"
+            elif held_type(access.dtype) != access.dtype:
+                text += ".to(tl.float32)"
+        if repeats:
+            rows = "ROWS, " * len(spans[1:])
+            text = f"tl.expand_dims({text}, {len(spans) - 1})"
+            text = f"tl.broadcast_to({text}, ({rows}COLUMNS // {block}, {block}))"
+            text = f"tl.reshape({text}, ({rows}COLUMNS,))"
+        if nest.rows and len(spans) == 1:
+            text += "[:, None]" if spans == ["row"] else "[None, :]"
+        return "\n".join([*self._pick(name, access), f"{name} = {text}"])
+
+    def compute(self, block: Block) -> str:
+        return "\n".join([*(self.load(*named) for named in block.loads), *block.lines])
+
+    def _write(self, function: str, value: str, access: Access, tail: str = "") -> str:
+        spans = ["row", "column"] if self.nest.rows else ["column"]
+        address = self._address(str(access.tensor), access, spans)
+        stored = triton_type(torch.int8 if access.dtype == torch.bool else access.dtype)
+        tile = f"tl.broadcast_to({value}, {self.tile}).to({stored})"
+        return f"{function}({address}, {tile}, tile_ok{tail})"
+
+    def store(self, block: Block) -> str:
+        return "\n".join(self._write("tl.store", *named) for named in block.stores)
+
+    def add_atomically(self, value: str, access: Access) -> str:
+        """Under a scalar `if`: a mask that depends on data would still touch the row."""
+        name = str(access.tensor)
+        bad = " | ".join(f"{name}_pick{number}_bad" for number in range(len(access.jumps)))
+        atomic = self._write("tl.atomic_add", value, access, ', sem="relaxed"')
+        return "\n".join([*self._pick(name, access), f"if ({bad}) == 0:", f"    {atomic}"])
+
+
+def render(
+    template: str,
+    nest: Nest,
+    cores: int,
+    checks: list[Jump],
+    is_wide: bool,
+    items: int | None = None,
+    **context: Any,
+) -> Launch:
+    """`checks` gains the indices that the kernel checks; its flag is a place there, from 1."""
+    writer, items = _Writer(nest, checks, is_wide), items or nest.items
+    context |= {"kernel": writer, "nest": nest, "items": items, "triton_type": triton_type}
+    context["steps"] = math.prod(loop.extent for loop in nest.walked)
+    body = _TEMPLATES.get_template(f"{template}.py.jinja").render(context)
+    name = f"addplug_{template}"
+    source = _TEMPLATES.get_template("module.jinja").render(
+        context, name=name, body=re.sub(r"\n( *\n)+(?= )", "\n", body)
+    )
+    numbers = tuple(writer.numbers.values())
+    return Launch(name, source + "\n", min(items, cores), tuple(writer.tensors), numbers)

@@ -1,0 +1,100 @@
+"""The operators that stand for jobs in a graph, and that launch their kernels."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor.codecache import PyCodeCache
+
+from .accesses import Layout
+from .job import from_text
+from .ordering import last_entries, sort_entries
+from .plan import Plan, out_of_bounds, plan_job
+from .rendering import Launch
+
+_job = functools.cache(from_text)
+
+
+def _allocate(
+    job: str, inputs: Sequence[Tensor], extents: Any, layouts: Sequence[Any], device: torch.device
+) -> list[Tensor]:
+    outputs = []
+    for dtype, rank in _job(job).outputs:
+        sizes, strides, layouts = layouts[:rank], layouts[rank : 2 * rank], layouts[2 * rank :]
+        outputs.append(torch.empty_strided(sizes, strides, dtype=dtype, device=device))
+    return outputs
+
+
+def _run(
+    job: str, inputs: Sequence[Tensor], extents: Any, layouts: Sequence[int], device: torch.device
+) -> list[Tensor]:
+    outputs = _allocate(job, inputs, extents, layouts, device)
+    _execute(job, inputs, extents, {f"out{n}": out for n, out in enumerate(outputs)}, device)
+    return outputs
+
+
+def _update(table: Tensor, job: str, inputs: Sequence[Tensor], extents: Sequence[int]) -> None:
+    address = table.untyped_storage().data_ptr()
+    apart = [x.clone() if x.untyped_storage().data_ptr() == address else x for x in inputs]
+    _execute(job, apart, extents, {"totals": table}, table.device)
+
+
+def _execute(
+    job: str,
+    inputs: Sequence[Tensor],
+    extents: Sequence[int],
+    written: Mapping[str, Tensor],
+    device: torch.device,
+) -> None:
+    tensors = {**written, **{f"in{number}": tensor for number, tensor in enumerate(inputs)}}
+    layouts = tuple((name, Layout(t.shape, t.stride())) for name, t in tensors.items())
+    plan = _plan(job, tuple(extents), layouts)
+    for name, (size, dtype) in plan.workspaces.items():
+        tensors[name] = torch.empty(size, dtype=dtype, device=device)
+    if plan.zeroed:
+        tensors[plan.zeroed].zero_()
+    if plan.checks:
+        tensors["flag"] = torch.zeros(1, dtype=torch.int32, device=device)
+    if plan.sorted_by:
+        tensors |= sort_entries(plan, {a: extents[a] for a in _job(job).walked}, tensors)
+    for launch in plan.launches:
+        # Triton-Ascend reads and writes bools only as bytes.
+        given = (tensors[name] for name in launch.tensors)
+        start(launch, [t.view(torch.int8) if t.dtype == torch.bool else t for t in given])
+    if _job(job).template == "replay_rows":
+        last_entries(tensors, out=tensors["out1"])
+    if plan.checks and (place := int(tensors["flag"])):
+        raise out_of_bounds(plan.checks[place - 1])
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(job: str, extents: Sequence[int], layouts: Sequence[tuple[str, Layout]]) -> Plan:
+    return plan_job(_job(job), extents, dict(layouts))
+
+
+@functools.cache
+def _kernel(name: str, source: str) -> Any:
+    return getattr(PyCodeCache.load(source), name)
+
+
+def start(launch: Launch, tensors: Sequence[Tensor]) -> None:
+    _kernel(launch.name, launch.source)[(launch.programs,)](*tensors, *launch.numbers)
+
+
+def _define(name: str, schema: str, body: Any, fake: Any, *tags: torch.Tag) -> Any:
+    # The kernels take any strides.
+    torch.library.define(f"addplug::{name}", schema, tags=(torch.Tag.flexible_layout, *tags))
+    torch.library.impl(f"addplug::{name}", "CompositeExplicitAutograd", body)
+    torch.library.register_fake(f"addplug::{name}", fake)
+    return getattr(torch.ops.addplug, name).default
+
+
+_MAKES = "(str job, Tensor[] inputs, SymInt[] extents, SymInt[] layouts, Device device) -> Tensor[]"
+_UPDATES = "(Tensor(a!) table, str job, Tensor[] inputs, SymInt[] extents) -> ()"
+_WAITS = torch.Tag.cudagraph_unsafe  # for the flag of a bad index, which no captured graph can
+
+run = _define("ascend_run", _MAKES, _run, _allocate)
+run_indexed = _define("ascend_run_indexed", _MAKES, _run, _allocate, _WAITS)
+update = _define("ascend_update", _UPDATES, _update, lambda *_: None, _WAITS)

@@ -1,0 +1,215 @@
+"""Scans. The frame is the scanned tensor's, and a flip round the scan is a backward place."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._higher_order_ops.associative_scan import associative_scan_op
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from .. import library
+from ..inductor.sizes import memory_order
+from ..nodes import accumulator_type, arguments, value
+from ..passes.building import call
+from ..report import Refusal
+from ..scan import spellings
+from ..scan.problem import ScanSite
+from ..settings import Settings
+from ..target import Ascend
+from .expressions import Code, Value, evaluate, is_expressible
+from .fusion import Group, constant_of
+from .job import Job, Operand, Stage, axis_of
+from .places import is_one
+
+aten = torch.ops.aten
+
+State = Sequence[Value]
+Join = Callable[[Code, State, State], State]  # the earlier state, then the later
+
+_COMBINES = {
+    aten.cumsum.default: "sum",
+    aten.cumprod.default: "prod",
+    aten.logcumsumexp.default: "logsumexp",
+    aten.cummax.default: "max",
+    aten.cummin.default: "min",
+}
+_JOINS = {
+    "sum": "add",
+    "prod": "mul",
+    "max": "maximum",
+    "min": "minimum",
+    "logsumexp": "logaddexp",
+}
+
+
+def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
+    site = spellings.read(node)
+    if isinstance(site, Refusal):
+        return site
+    if node.target is associative_scan_op:
+        for inner in _function_of(node).nodes:
+            if inner.op == "call_function" and not _is_pointwise(inner):
+                return Refusal(f"its combine function uses {inner.target}, which we cannot write")
+    if node.target is library.scan and node.args[6]:
+        _spell_out_lag(node)
+
+    shape, axis = site.shape or (1,), site.axis
+    frame = range(len(shape))
+    is_single = isinstance(value(node), torch.Tensor)
+    numbers = {node: 0} if is_single else {user: user.args[1] for user in node.users}
+    long = [a for a in memory_order(site.outputs[0]) if not is_one(shape[a])]
+    # A tile needs the axis that is fastest in memory, and the fastest of the lanes.
+    tiled = {*long[-1:], *[a for a in long if a != axis][-1:]}
+    group = Group(node, dict.fromkeys(numbers, frame), set(frame) - tiled, flippable=axis)
+
+    before, between, after = Code("step"), Code("joined"), Code("value")
+    values, join, is_sum = _monoid(site, lambda source: group.read(before, source, frame), before)
+    states = [accumulator_type(v.dtype) for v in values]
+
+    def named(code: Code, prefix: str) -> State:
+        held = [Value(f"{prefix}{number}", dtype) for number, dtype in enumerate(states)]
+        if node.target is not associative_scan_op and values[0].dtype != torch.bool:
+            return held  # narrow integers wrap back to the same value at the end
+        return [code.convert(state, v.dtype) for state, v in zip(held, values, strict=True)]
+
+    def widened(code: Code, results: State) -> Stage:
+        return code.stage([code.convert(*pair) for pair in zip(results, states, strict=True)])
+
+    for result, number in numbers.items():
+        state = Value(f"state{number}", states[number])
+        group.define(after, result, after.convert(state, value(result).dtype))
+    job = Job(
+        "scan_steps",
+        chip,
+        before=widened(before, values),
+        join=widened(between, join(between, named(between, "state"), named(between, "next"))),
+        after=group.storing(after),
+        states=states,
+        walked=[axis],
+    )
+    if node.target is library.scan and node.args[5]:
+        job = _reversed(job, axis)
+    reason = "a tile of lanes takes one step at a time"
+    if is_sum and long[-1:] == [axis] and _runs_one_way(job, axis):
+        job, reason = replace(job, template="sum_tiles"), "its steps are neighbours in memory"
+    group.commit(job, shape, reason)
+    return None
+
+
+def _monoid(site: ScanSite, read: Callable[[Any], Value], code: Code) -> tuple[State, Join, bool]:
+    """The values that enter at each step, how two states join, and whether that is a plain sum."""
+    node, dtype = site.node, site.outputs[0].dtype
+    if node.target is associative_scan_op:
+        return list(map(read, node.args[1])), _by_function(_function_of(node)), False
+    x = read(node.args[0])
+    x = x if x.dtype == dtype else code.cast(x, dtype)
+    given = arguments(node)
+    combine = given.get("combine") or _COMBINES[node.target]
+    values, join = [x], _named(combine)
+    if len(site.outputs) == 2:
+        fits = not site.shape or guard_or_false(site.shape[site.axis] < 2**31)
+        position = Operand(None, torch.int32 if fits else torch.int64, [site.axis])
+        values, join = [x, code.load(position)], _extreme_and_place(combine)
+    if given.get("gate") is not None:
+        values, join = [x, read(given["gate"])], _recurrence
+    if given.get("starts") is not None:
+        values, join = [*values, read(given["starts"])], _restarting(join)
+    return values, join, combine == "sum" and len(values) == 1 and dtype != torch.bool
+
+
+def _named(combine: str) -> Join:
+    return lambda code, a, b: [code.apply(_JOINS[combine], a[0].dtype, a[0], b[0])]
+
+
+def _recurrence(code: Code, earlier: State, later: State) -> State:
+    dtype = earlier[0].dtype
+    total = code.apply("fma", dtype, earlier[0], later[1], later[0])
+    return [total, code.apply("mul", dtype, earlier[1], later[1])]
+
+
+def _restarting(join: Join) -> Join:
+    def join_segments(code: Code, earlier: State, later: State) -> State:
+        restarts = code.convert(later[-1], torch.bool)
+        pairs = zip(later[:-1], join(code, earlier[:-1], later[:-1]), strict=True)
+        state = [code.where(restarts, own.dtype, own, both) for own, both in pairs]
+        return [*state, code.apply("maximum", later[-1].dtype, earlier[-1], later[-1])]
+
+    return join_segments
+
+
+def _extreme_and_place(extreme: str) -> Join:
+    """As in eager, the later of two equals wins, and a NaN beats all but a later NaN."""
+
+    def join(code: Code, earlier: State, later: State) -> State:
+        dtype = later[0].dtype
+        wins = code.apply("ge" if extreme == "max" else "le", dtype, later[0], earlier[0])
+        if dtype.is_floating_point:
+            wins = code.apply("logical_or", torch.bool, wins, code.apply("isnan", dtype, later[0]))
+        return [code.where(wins, b.dtype, b, a) for a, b in zip(earlier, later, strict=True)]
+
+    return join
+
+
+def _function_of(node: Node) -> Graph:
+    return getattr(node.graph.owning_module, node.args[0].target).graph
+
+
+def _is_pointwise(node: Node) -> bool:
+    is_constant = constant_of(node) is not None
+    if is_constant or node.target is aten.expand.default or node.target is aten.alias.default:
+        return True
+    return is_expressible(node) and all(
+        isinstance(value(source), torch.Tensor) for source in node.all_input_nodes
+    )
+
+
+def _by_function(function: Graph) -> Join:
+    def join(code: Code, earlier: State, later: State) -> State:
+        # Dynamic sizes arrive as further arguments, which a pointwise function never reads.
+        known = dict(zip(function.find_nodes(op="placeholder"), [*earlier, *later], strict=False))
+
+        def read(argument: Any) -> Any:
+            return known[argument] if isinstance(argument, Node) else argument
+
+        for node in function.nodes:
+            if (number := constant_of(node)) is not None:
+                known[node] = code.cast(number, value(node).dtype)
+            elif is_expressible(node):
+                known[node] = evaluate(code, node, read)
+            elif node.op == "call_function":
+                known[node] = read(node.args[0])
+        return list(map(read, function.output_node().args[0]))
+
+    return join
+
+
+def _spell_out_lag(node: Node) -> None:
+    """Moves the gates and the starts one step on, so that each step reads its own."""
+    axis, reverse = node.args[1], node.args[5]
+    padding = [0, 0] * (value(node).ndim - 1 - axis) + [int(not reverse), int(reverse)]
+    cut = (1, None) if reverse else (0, -1)
+    for position in (3, 4):
+        if (lagging := node.args[position]) is not None:
+            padded = call(node, node, aten.constant_pad_nd.default, lagging, padding, 0)
+            node.update_arg(position, call(node, node, aten.slice.Tensor, padded, axis, *cut))
+    node.update_arg(6, False)
+
+
+def _reversed(job: Job, axis: int) -> Job:
+    def turned(operand: Operand) -> Operand:
+        place = [~at if at is not None and axis_of(at) == axis else at for at in operand.place]
+        picks = [replace(pick, index=turned(pick.index)) for pick in operand.picks]
+        return replace(operand, place=place, picks=picks)
+
+    def turn(stage: Stage) -> Stage:
+        loads, stores = ([(n, turned(o)) for n, o in own] for own in (stage.loads, stage.stores))
+        return replace(stage, loads=loads, stores=stores)
+
+    return replace(job, before=turn(job.before), after=turn(job.after))
+
+
+def _runs_one_way(job: Job, axis: int) -> bool:
+    operands = [*job.before.loads, *job.after.loads, *job.after.stores]
+    return not {axis, ~axis} <= {at for _, operand in operands for at in operand.place}

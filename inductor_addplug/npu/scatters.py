@@ -1,0 +1,118 @@
+"""Scatter-adds. The frame is the axes of the output, followed by those of the entries."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .. import report
+from ..inductor.sizes import estimate_product
+from ..nodes import accumulator_type, arguments, came_from, uniform_value, value
+from ..report import Refusal
+from ..scatter import spellings
+from ..scatter.problem import ScatterSite
+from ..settings import Settings
+from ..target import Ascend
+from .embeddings import RESPELLINGS
+from .expressions import Code, Value
+from .fusion import Group
+from .job import ROW_BYTES, Job, Operand, Pick, Stage
+from .places import broadcast
+
+aten = torch.ops.aten
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def is_scatter(node: Node) -> bool:
+    return node.target in RESPELLINGS or spellings.is_scatter(node)
+
+
+def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
+    if node.target is aten._embedding_bag_backward.default:
+        return Refusal("the backward of embedding_bag has no kernel for Ascend")
+    if node.target in RESPELLINGS:
+        for scatter in RESPELLINGS[node.target](node, **arguments(node)):
+            claim(scatter, chip, replace(settings, force=True))
+        return None
+    site = spellings.read(node)
+    if isinstance(site, Refusal):
+        return site
+    if site.combiner != "sum" or not site.include_self:
+        return Refusal("only plain sums have a kernel for Ascend")
+    if site.fetches == "ranks":
+        return Refusal("ranks come from a sort, since an atomic's old value is unsafe on Ascend")
+
+    dtype = site.output.dtype
+    is_ordered = torch.are_deterministic_algorithms_enabled() and dtype.is_floating_point
+    width = estimate_product(site.shape[axis] for axis in site.column_axes)
+    # Decomposed, `index_add` would accept a negative index.
+    stock_is_wrong = dtype in _HALVES or is_ordered or came_from(node, "index_add") or site.fetches
+    if width * dtype.itemsize < ROW_BYTES and not (stock_is_wrong or settings.force):
+        return Refusal("its rows are narrower than the 32 bytes that the chip moves at once")
+    if site.fetches:
+        template, reason = "replay_rows", "the entries of a row must run in turn"
+    elif is_ordered:
+        template, reason = "segment_sums", "deterministic algorithms fix the order of each sum"
+    elif dtype == torch.int64:
+        template, reason = "segment_sums", "the chip has no 64-bit atomics"
+    else:
+        template, reason = "row_atomics", "each entry is one atomic add of a row"
+    _build(site, Job(template, chip, Stage()), reason)
+    return None
+
+
+def _build(site: ScatterSite, job: Job, reason: str) -> None:
+    node, given, dtype = site.node, arguments(site.node), site.output.dtype
+    rank, base = len(site.shape), node.args[0]
+    entries = list(range(rank, rank + len(site.entry_axes)))
+    columns = {site.follows[axis]: axis for axis in site.column_axes}
+    axes = columns | dict(zip(site.entry_axes, entries, strict=True))
+    entering = [axes[axis] for axis in range(len(site.frame))]
+    extents = [*site.shape, *(site.frame[axis] for axis in site.entry_axes)]
+    wide = dtype if site.fetches else accumulator_type(dtype)
+
+    in_place = job.template == "row_atomics" and wide == dtype and _overwrites_input(node, base)
+    results: dict[Node, Any] = {node: range(rank)}
+    if site.fetches:  # what each entry found, and then its row's last entry
+        results = {user: entering for user in sorted(node.users, key=lambda user: user.args[1])}
+    alone = in_place or site.fetches
+    group = Group(node, results, [*site.rows, *entries], takes_consumers=not alone)
+
+    before, after = Code("entry"), Code("value")
+    source = next(given[name] for name in ("source", "values", "src", "value") if name in given)
+    term = before.convert(group.read(before, source, entering), dtype)
+    if (alpha := group.read(before, given.get("alpha", 1), ())) != 1:
+        term = before.apply("mul", dtype, term, alpha)
+
+    indices = [index for index in given.get("indices", [given.get("index")]) if index is not None]
+    picks = []
+    for index, (axis, end, _) in zip(indices, site.indices, strict=True):
+        varies = broadcast(index, [at if at in entries else None for at in entering[:end]])
+        picks.append(Pick(axis, group.operand(index, varies), site.wraps, report.op_name(node)))
+    follows = [axes[site.follows[axis]] if axis in site.follows else None for axis in range(rank)]
+    job = replace(
+        job,
+        before=before.stage([before.convert(term, wide)]),
+        states=[wide],
+        walked=entries,
+        destination=Operand("totals", wide, follows, picks),
+    )
+    if in_place:
+        return group.commit_update(job, extents, reason, base)
+
+    if site.fetches:
+        found = [("state0", Operand("out0", dtype, entering))]
+        stage = after.stage([group.read(after, base, range(rank))], found)
+        return group.commit(replace(job, after=stage), extents, reason)
+    total = after.convert(Value("state0", wide), dtype)
+    if uniform_value(base) != 0:
+        total = after.apply("add", dtype, group.read(after, base, range(rank)), total)
+    group.define(after, node, total)
+    return group.commit(replace(job, after=group.storing(after)), extents, reason)
+
+
+def _overwrites_input(node: Node, base: Node) -> bool:
+    copies = (user for user in node.users if user.target is aten.copy_.default)
+    return any(copy.args[:2] == (base, node) for copy in copies) and value(base).ndim > 0

@@ -1,0 +1,98 @@
+"""Ascend: torch_npu's set-up for one compilation, and the pass that hands sites to `npu/`."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._inductor.virtualized import V
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from . import report
+from .add import is_add
+from .npu import adds, scans, scatters
+from .npu.expressions import CHIP_DTYPES
+from .report import Refusal
+from .scan import is_scan
+from .settings import Settings
+from .target import Ascend, target_of
+
+
+@contextlib.contextmanager
+def prepared(module: GraphModule, patches: Mapping[str, Any]) -> Iterator[None]:
+    """What torch_npu wraps round stock's backend, if this graph has a tensor on an NPU.
+
+    It registers the device with Inductor and installs passes of its own, which ours then follow.
+    """
+    examples = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    if not any(isinstance(t, torch.Tensor) and t.device.type == "npu" for t in examples):
+        yield
+        return
+    if problem := complaint():
+        raise RuntimeError(problem)
+    from torch_npu.utils import _dynamo as vendor
+
+    with vendor._NpuBackendScope(vendor._resolve_npu_backend(patches.get("npu_backend"))):
+        yield
+
+
+def complaint() -> str | None:
+    """What is missing for kernels to run on an NPU, if anything."""
+    needs = {
+        "torch_npu": "torch_npu: install this package's `npu` extra, and Huawei's CANN toolkit",
+        "triton.backends.ascend": "triton-ascend: install it in place of triton",
+    }
+    if not os.environ.get("ASCEND_HOME_PATH"):
+        return (
+            "addplug needs CANN for an NPU, but ASCEND_HOME_PATH is unset: "
+            "install Huawei's CANN toolkit, and source its set_env.sh"
+        )
+    for module, advice in needs.items():
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            return f"on an NPU addplug needs {advice} ({error})"
+    return None
+
+
+def claim(graph: Graph, settings: Settings) -> None:
+    """Scatters and scans go first, and take the adds beside them along."""
+    _claim_all(graph, settings, scatter=scatters.is_scatter, scan=is_scan)
+    # A subgraph may be a function that must stay pointwise, such as a scan's.
+    if "original_output_strides" in graph.output_node().meta:
+        _claim_all(graph, settings, add=is_add)
+
+
+_CLAIMS = {"add": adds.claim, "scatter": scatters.claim, "scan": scans.claim}
+
+
+def _claim_all(graph: Graph, settings: Settings, **families: Any) -> None:
+    sites = [(n, name) for n in graph.nodes for name, belongs in families.items() if belongs(n)]
+    for node, family in sites:
+        if node._erased or not isinstance(chip := target_of(_device(node), settings), Ascend):
+            continue
+        if refusal := _refusal(node, family, settings) or _CLAIMS[family](node, chip, settings):
+            report.record(node, None, refusal.reason)
+
+
+def _tensors(*nodes: Node) -> list[torch.Tensor]:
+    values = tree_leaves([node.meta.get("val") for node in nodes])
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _device(node: Node) -> torch.device:
+    return _tensors(node)[0].device
+
+
+def _refusal(node: Node, family: str, settings: Settings) -> Refusal | None:
+    if family in settings.disable:
+        return Refusal(f"the {family} family is disabled")
+    if V.aot_compilation:
+        return Refusal("AOTInductor cannot package our Ascend kernels")
+    for tensor in _tensors(node, *node.all_input_nodes):
+        if tensor.dtype not in CHIP_DTYPES:
+            return Refusal(f"Ascend has no {tensor.dtype}")
+    return None
