@@ -75,7 +75,7 @@ _BUILDS = {
     "GraphSAGE": partial(models.graph_network, layer=models.NeighbourMean),
     "DLRM": models.recommender,
     "gated recurrence": partial(
-        models.sequence_model, block=models.GatedRecurrence, batch=16, length=2048
+        models.sequence_model, block=models.GatedRecurrence, batch=32, length=1024
     ),
     "transformer, bf16": partial(
         models.sequence_model, block=models.Attention, batch=64, length=512

@@ -111,7 +111,7 @@ class Recommender(nn.Module):
 
 
 def recommender(make: Inputs) -> Built:
-    batch, rows, bag_sizes = 32_768, 200_000, (32, 16, 16, 8, 4, 1, 1)
+    batch, rows, bag_sizes = 32_768, 200_000, (16, 16, 16, 16, 16, 1, 1)
     ids = [make.indices(rows, batch, size, skew=3) for size in bag_sizes]
     return Recommender(len(ids), make.size(rows), make.size(128)), (make.normal(batch, 16), *ids)
 
@@ -147,7 +147,7 @@ class Attention(nn.Module):
 
 
 def sequence_model(make: Inputs, block: type[nn.Module], batch: int, length: int) -> Built:
-    x = make.normal(batch, length, 512)
+    x = make.normal(2, 12, 16) if make.tiny else make.normal(batch, length, 512)
     return nn.Sequential(block(x.shape[2]), block(x.shape[2])), (x,)
 
 

@@ -2,8 +2,10 @@ import contextlib
 import fcntl
 import importlib
 import json
+import multiprocessing
 import os
 import sys
+import threading
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -91,6 +93,27 @@ def test_a_killed_run_keeps_its_figures_and_resumes(main, module, monkeypatch, t
         main("--load", file, "--out", tmp_path / folder)
     assert (tmp_path / "a/size.svg").read_bytes() == (tmp_path / "b/size.svg").read_bytes()
     assert {"Size: cumsum, columns", "0.01", "10"} <= words(tmp_path / "a/size.svg")
+
+
+def test_a_lost_worker_costs_only_its_cell(module, monkeypatch):
+    def serve(pipe):
+        with pipe, contextlib.suppress(EOFError):
+            while (name := pipe.recv()[0]) != cells[1][0]:
+                pipe.send(({"stock": 1.0}, name != cells[2][0]))
+
+    def start(*_):
+        ours, theirs = multiprocessing.Pipe()
+        started.append(threading.Thread(target=serve, args=(theirs,), daemon=True))
+        started[-1].start()
+        return ours
+
+    started = []
+    cells = [(f"graph, width 128, skew {skew}", "stock") for skew in (1, 2, 5, 10)]
+    monkeypatch.setattr(module("pool"), "_start", start)
+    monkeypatch.setattr(module("pool"), "_ENVIRONMENT", {})
+    results = dict(module("pool").measured(cells, workers=1, tiny=True))
+    assert [[*results[cell]] for cell in cells] == [["stock"], ["stock failed"], *[["stock"]] * 2]
+    assert len(started) == 3
 
 
 @pytest.mark.parametrize(
