@@ -18,7 +18,9 @@ def autoload() -> None:
     # An exception here would break `import torch`.
     problem = complaint() if switch == "1" else f"ADDPLUG is {switch!r}; valid values are 0 and 1"
     if problem:
-        warnings.warn(f"{problem}: torch.compile runs stock Inductor", stacklevel=2)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("default", module=__name__)  # even under `-W error`
+            warnings.warn(f"{problem}: torch.compile runs stock Inductor", stacklevel=1)
         return
 
     class InductorWithAddplug(torch._TorchCompileInductorWrapper):

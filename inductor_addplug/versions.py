@@ -1,5 +1,7 @@
 """The torch releases whose private Inductor interfaces this package knows."""
 
+import re
+
 import torch
 
 OLDEST, NEWEST = "2.11", "2.16"
@@ -16,4 +18,4 @@ def complaint() -> str | None:
 
 
 def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, version.split(".")[:2]))
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))

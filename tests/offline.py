@@ -41,13 +41,24 @@ H100 = SimpleNamespace(
     L2_cache_size=50 << 20,
     gcnArchName="",
 )
+A100 = SimpleNamespace(
+    **vars(H100)
+    | {"name": "A100", "major": 8, "multi_processor_count": 108}
+    | {"shared_memory_per_block_optin": 166_912, "L2_cache_size": 40 << 20}
+)
+L4 = SimpleNamespace(
+    **vars(H100)
+    | {"name": "L4", "major": 8, "minor": 9, "multi_processor_count": 58}
+    | {"shared_memory_per_block_optin": 101_376, "max_threads_per_multi_processor": 1536}
+)
 GPU = torch.device("cuda", 0)
 
 
 def pretend(card):
     capability = 10 * card.major + card.minor
-    cores = card.multi_processor_count
-    properties = DeviceProperties("cuda", 0, cores, capability, card.major, 65_536, 2048, 1024, 32)
+    cores, threads = card.multi_processor_count, card.max_threads_per_multi_processor
+    limits = 65_536, threads, 1024, 32
+    properties = DeviceProperties("cuda", 0, cores, capability, card.major, *limits)
     DeviceProperties.create = classmethod(lambda cls, device: properties)
     torch.cuda.get_device_properties = lambda device=None: card
     torch.cuda.get_device_capability = lambda device=None: (card.major, card.minor)
@@ -110,6 +121,7 @@ def binaries(name, source):
         accesses = re.findall(r"\b(LDGSTS|LDG|STG|REDG|ATOMG)\.E(\S*)", dump)
         yield {
             "config": {**config.kwargs, "num_warps": config.num_warps},
+            "architecture": re.search(r"sm_\d+", dump)[0],
             "shared": kernel.metadata.shared,
             "registers": int(re.search(r"REG:(\d+)", dump)[1]),
             "spills": len(re.findall(r"\bSTL\b", dump)),

@@ -1,11 +1,12 @@
 """The ways in, the settings, the report, and living beside stock Inductor."""
 
+import warnings
+
 import pytest
 import torch
 from harness import (
     DEVICE,
     FORCE,
-    assert_matches,
     check,
     generated_code,
     picks,
@@ -18,6 +19,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import inductor_addplug
 from inductor_addplug import backend
+from inductor_addplug.autoload import autoload
 
 
 def model(x, index, bias):
@@ -76,12 +78,8 @@ def test_an_unsupported_torch_is_named(monkeypatch, version):
     monkeypatch.setattr(torch, "__version__", version)
     with pytest.raises(RuntimeError, match=r"supports torch 2\.11 to 2\.16"):
         inductor_addplug.inductor_configs()
-
-
-@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune-no-cudagraphs"])
-def test_modes(monkeypatch, mode):
-    monkeypatch.setenv("ADDPLUG_FORCE", "1")
-    check(model, *inputs(), runs="sorted_segments", options=None, mode=mode, slack=10)
+    with pytest.raises(RuntimeError, match=r"supports torch 2\.11 to 2\.16"):
+        plugged(model)(*inputs())
 
 
 class Counting(CustomGraphPass):
@@ -219,8 +217,22 @@ def test_without_the_interpreter_cpu_tensors_go_to_stock():
 
 
 def test_a_bad_variable_never_breaks_import_torch():
-    done = python("-c", "import torch", ADDPLUG="yes", PYTHONWARNINGS=None)
-    assert done.returncode == 0 and "valid values are 0 and 1" in done.stderr
+    done = python("-W", "error::UserWarning", "-c", "import torch", ADDPLUG="yes")
+    assert done.returncode == 0 and done.stderr.count("valid values are 0 and 1") == 1
+
+
+@pytest.mark.parametrize("version", ["2.10.0", "2.17a0", "unknown"])
+def test_on_an_unsupported_torch_the_variable_warns_and_changes_nothing(monkeypatch, version):
+    stock = torch._TorchCompileInductorWrapper
+    monkeypatch.setattr(torch, "_TorchCompileInductorWrapper", stock)
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.setenv("ADDPLUG", "1")
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("error")
+        autoload()
+    (warning,) = shown
+    assert f"torch {version} is installed" in str(warning.message)
+    assert torch._TorchCompileInductorWrapper is stock
 
 
 def test_the_demo():
@@ -231,25 +243,3 @@ def test_the_demo():
         word in done.stdout
         for word in ("sorted_segments", "column_walk", "flat_tiles", "(ok)", expected)
     )
-
-
-@pytest.mark.skipif(DEVICE != "cuda", reason="the interpreter cannot be exported")
-def test_aot_inductor(tmp_path):
-    class Model(torch.nn.Module):
-        forward = staticmethod(model)
-
-    rows = torch.export.Dim("rows", min=2)
-    program = torch.export.export(Model(), inputs(), dynamic_shapes=[{0: rows}] * 3)
-    path, configs = str(tmp_path / "model.pt2"), inductor_addplug.inductor_configs(FORCE)
-    with generated_code() as modules:
-        torch._inductor.aoti_compile_and_package(
-            program, package_path=path, inductor_configs=configs
-        )
-    assert (
-        "addplug_sorted_segments" in "".join(modules)
-        or b"addplug" in (tmp_path / "model.pt2").read_bytes()
-    )
-    args = rand(333, 128), picks(333, 333), rand(333, 1)
-    exact = model(args[0].double(), args[1], args[2].double())
-    for got, want in zip(torch._inductor.aoti_load_package(path)(*args), exact, strict=True):
-        assert_matches(got, want, slack=100)

@@ -1,5 +1,8 @@
 """Sizes that only a GPU can run: many programs racing, and offsets past 32 bits."""
 
+import gc
+from unittest.mock import patch
+
 import pytest
 import torch
 from harness import (
@@ -8,6 +11,7 @@ from harness import (
     INTEGERS,
     assert_matches,
     check,
+    exact_copies,
     generated_code,
     picks,
     plugged,
@@ -17,6 +21,7 @@ from harness import (
 )
 
 from inductor_addplug import ops
+from inductor_addplug.inductor.tuning import Tuner
 
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="too large for the interpreter")
 
@@ -53,6 +58,40 @@ def test_tuning_adds_in_place_only_once():
         return x.add_(y) * 1, (y @ w).relu() + x
 
     check(fn, rand(2049, 1025), rand(2049, 1025), torch.eye(1025, device=DEVICE), runs="flat_tiles")
+
+
+TUNED = {
+    "small_add": (lambda x, y: x.add_(y), lambda: [rand(1025, 1025), rand(1025, 1025)]),
+    "large_add": (lambda x, y: x.add_(y), lambda: [rand(8193, 8193), rand(8193, 1)]),
+    "columns": (lambda x: x.cumsum(0), lambda: [rand(1025, 2048)]),
+    "flat": (lambda x: x.cumsum(0), lambda: [rand(3_000_017)]),
+    "graph": (
+        lambda x, src, dst: x.index_add_(0, dst, x[src]),
+        lambda: [rand(9001, 256), picks(9001, 400_000), skewed(9001, 400_000)],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", TUNED)
+def test_tuning_at_most_doubles_the_memory_and_leaves_no_trace(case):
+    fn, make = TUNED[case]
+    bench, rises = Tuner.bench, []
+
+    def measured_bench(*args, **kwargs):
+        held = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        time = bench(*args, **kwargs)
+        rises.append((torch.cuda.max_memory_allocated() - held) / (held - idle))
+        return time
+
+    gc.collect()
+    idle, args = torch.cuda.memory_allocated(), make()
+    exact = exact_copies(args)
+    with patch.object(Tuner, "bench", measured_bench):
+        got = plugged(fn, options={"autotune_local_cache": False})(*args)
+    assert rises and max(rises) <= 1.1, rises  # the allocator rounds up
+    for ours, want in zip([got, *args], [fn(*exact), *exact], strict=True):
+        assert_matches(ours, want, slack=100)
 
 
 REPEATABLE = """
@@ -113,6 +152,11 @@ class TestPast32Bits:
         x, row = picks(50, 65_537, 32_771, dtype=torch.int8), picks(50, 65_537, 1, dtype=torch.int8)
         assert torch.equal(run_ours(torch.add, x, row, runs="flat_tiles"), x + row)
 
+    def test_add_of_two_layouts(self):
+        x, y = picks(50, 46_400, 46_400, dtype=torch.int8), picks(50, 46_400, dtype=torch.int8)
+        got = run_ours(lambda x, y: x + x.t() + y, x, y, runs="row_tiles")
+        assert torch.equal(got, x + x.t() + y)
+
     @pytest.mark.parametrize(("width", "template"), [(1024, "sorted_segments"), (1, "atomic_rows")])
     def test_scatter_behind_an_int32_index(self, width, template):
         entries = 2**31 // width + 4099
@@ -132,6 +176,20 @@ class TestPast32Bits:
         index, rows = torch.arange(-30, 0, device=DEVICE) + len(table), rand(30, 1024).bfloat16()
         run_ours(lambda t, i, r: t.index_add_(0, i, r), table, index, rows, runs="sorted_segments")
         assert torch.equal(table[-30:], rows) and not table[:-30].any()
+
+    def test_gather_from_far_rows(self):
+        table = picks(3, 2**21 + 9, 1024, dtype=torch.int8)
+        src, dst = len(table) - 1 - picks(20, 300, dtype=torch.int32), picks(7, 300)
+
+        def fn(table, src, dst):
+            return table.new_zeros(7, 1024).index_add(0, dst, table.index_select(0, src))
+
+        assert torch.equal(run_ours(fn, table, src, dst, runs="matching"), fn(table, src, dst))
+
+    def test_scan_along_rows(self):
+        x = picks(5, 44_000, 49_200, dtype=torch.int8)
+        got = run_ours(lambda x: x.cumsum(1, dtype=torch.int8), x, runs="row_walk")
+        assert torch.equal(got[:, 0], x[:, 0]) and torch.equal(got[:, 1:] - got[:, :-1], x[:, 1:])
 
     @pytest.mark.parametrize(
         ("shape", "template"), [((2**31 + 77,), "row_split"), ((44_000, 49_200), "column_walk")]

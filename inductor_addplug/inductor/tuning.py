@@ -1,5 +1,6 @@
 """Timing a kernel's configs on its first call. Generated kernels import this."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ class Tuner(CachingAutotuner):
     def bench(self, launcher: Any, *args: Any, with_profiler: bool = False, **kwargs: Any) -> float:
         stream = torch.cuda.current_stream()
         cache_bytes = torch.cuda.get_device_properties(stream.device).L2_cache_size
-        evictor = torch.empty(cache_bytes // 4, dtype=torch.float32, device=stream.device)
+        evictor_bytes = min(cache_bytes, self._uncopied_bytes(args))
+        evictor = torch.empty(evictor_bytes // 4, dtype=torch.float32, device=stream.device)
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_RUNS)]
         for start, end in events:
             own_args, own_kwargs = self.maybe_clone_args((), *args, **kwargs)
@@ -28,3 +30,15 @@ class Tuner(CachingAutotuner):
             del own_args, own_kwargs  # one copy at a time
         stream.synchronize()
         return float(min(start.elapsed_time(end) for start, end in events))
+
+    def _uncopied_bytes(self, args: Sequence[Any]) -> int:
+        """What tuning may take beside its copies, and still no more than double the call."""
+        storages = {
+            arg.untyped_storage().data_ptr(): arg.untyped_storage().nbytes()
+            for arg in args
+            if isinstance(arg, torch.Tensor)
+        }
+        for name, arg in zip(self.fn.arg_names, args, strict=False):
+            if name in self.mutated_arg_names:
+                storages.pop(arg.untyped_storage().data_ptr(), None)
+        return sum(storages.values())

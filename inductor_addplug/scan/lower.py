@@ -52,16 +52,25 @@ def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
 def _take_group(waiting: list[ScanSite]) -> list[ScanSite]:
     """The first scan, and others of its geometry that neither feed it nor need it."""
     group = [waiting.pop(0)]
+    related = _lineage(group[0].node)
     for site in list(waiting):
-        if site.geometry != group[0].geometry:
+        if site.node in related or site.geometry != group[0].geometry:
             continue
-        if problem_of([*group, site]).words <= _MOST_SHARED_WORDS and not any(
-            other.node in ancestors(site.node) or site.node in ancestors(other.node)
-            for other in group
-        ):
+        if problem_of([*group, site]).words <= _MOST_SHARED_WORDS:
             group.append(site)
+            related |= _lineage(site.node)
             waiting[:] = [other for other in waiting if other is not site]
     return group
+
+
+def _lineage(node: Node) -> set[Node]:
+    """All that the node needs, and all that needs it."""
+    later, pending = set(), [node]
+    while pending:
+        fresh = [user for user in pending.pop().users if user not in later]
+        later.update(fresh)
+        pending += fresh
+    return ancestors(node) | later
 
 
 def _together(*calls: Any) -> list[Any]:

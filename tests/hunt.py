@@ -1,0 +1,58 @@
+"""A long search for wrong answers: `python tests/hunt.py 1000 3000` runs those programs.
+
+It goes on past a failure, and prints the program and the error. `python tests/hunt.py 1234 1235`
+repeats one.
+"""
+
+import argparse
+import json
+import os
+import sys
+import traceback
+import warnings
+from collections import Counter
+
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
+
+from differential import verify
+from programs import sample
+
+STOCK = {"addplug.disable": "add,scatter,scan"}
+
+
+def outcome(program, **options):
+    """The program's sites, or else the error."""
+    try:
+        return verify(program, **options), None
+    except Exception:  # noqa: BLE001 (whatever it is, it is the finding)
+        return [], traceback.format_exc()[-1500:]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int)
+    parser.add_argument("end", type=int)
+    limits = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+
+    totals, templates = Counter(), Counter()
+    for number in range(limits.first, limits.end):
+        program = sample(number)
+        sites, error = outcome(program)
+        ours = [site.template for site in sites if site.template]
+        totals.update(programs=1, sites=len(sites), ours=len(ours))
+        templates.update(ours)
+        if error:
+            kind = "stock_fails_too" if outcome(program, **STOCK)[1] else "failures"
+            totals[kind] += 1
+            print(f"## {kind}: program {number}", program.source, program, error, sep="\n")
+        print("totals", json.dumps(totals | templates), flush=True)
+    return bool(totals["failures"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

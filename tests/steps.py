@@ -1,0 +1,126 @@
+"""The steps of random programs. Each makes one tensor from `x`.
+
+d, at, along   an axis of x; the slices before it; the shape of a vector that runs along it
+y, wide        tensors shaped like x; `wide` may have another dtype
+row, weight    operands that are constant along d, and that vary only along d
+flags          a mask along d
+table, zeros   tensors that differ from x along d; `base` is either
+to, spread     indices into those, one for each place along d, and one for each element of x
+src, dst       two indices into x along d, as of the edges of a graph
+values, edge   a slice of x's shape, and a number, for each edge
+offsets        where each bag of edges starts
+"""
+
+VIEWS = [
+    "{x}.flip({d})",
+    "{x}.transpose(0, {d})",
+    "{x}.transpose(-1, {d}).contiguous()",
+    "{x}.flatten()",
+    "{x}.flatten().flip(0).view({x}.shape)",
+    "{x}[{at}1:]",
+    "{x}[{at}:-1]",
+    "{x}[{at}::2]",
+    "{x}.select({d}, -1)",
+    "{x}.unflatten({d}, (2, -1))",
+    "{row}.expand_as({x})",
+    "torch.cat([{x}, {y}], {d})",
+    "F.pad({x}, (1, 2))",
+    "{x}.roll(1, {d})",
+]
+POINTWISE = [
+    "{x} + {y}",
+    "{x} + {row}",
+    "{x} + {weight}",
+    "{x} + {wide}",
+    "torch.add({x}, {y}, alpha=2)",
+    "{x} * {weight} + 1",
+    _clamp := "{x} * {y}.clamp(-1, 1)",
+    "{x} + torch.arange({x}.size({d}), device={x}.device).view({along}) % 3",
+    "{x} + {x}.sum({d}, keepdim=True)",
+    "{x}.sum({d})",
+    _where := "torch.where({x} > {y}, {x}, {y} + 1)",
+    _relu := "{x}.relu()",
+    _amax := "{x} - {x}.amax({d}, keepdim=True)",
+    _softmax := "{x}.softmax({d})",
+]
+GATHERS = [
+    "{x}.index_select({d}, {src})",
+    "{x}[{at}{src} - {x}.size({d})]",
+    "{table}.gather({d}, {spread}) + {x}",
+    "({x}[{at}{src}] * {x}[{at}{dst}]).sum(-1)",
+    "({x}[{at}{src}] * {values}).sum(-1, keepdim=True)",
+    "{x}[{at}{src}] + {y}[{at}{dst}]",
+    "F.embedding({src}, {x}.movedim({d}, 0).flatten(1), 0 if {switch} else None)",
+    "F.embedding_bag({src}, {x}.movedim({d}, 0).flatten(1), {offsets}, mode='sum', "
+    "per_sample_weights={edge} if {switch} else None, padding_idx=0 if {other_switch} else None)",
+    _bag_mean := "F.embedding_bag({src}, {x}.movedim({d}, 0).flatten(1), {offsets}, mode='mean', "
+    "padding_idx=0 if {switch} else None)",
+    _bag_max := "F.embedding_bag({src}, {x}.movedim({d}, 0).flatten(1), {offsets}, mode='max')",
+]
+SCATTERS = [
+    "{base}.index_add({d}, {to}, {x})",
+    "{base}.index_add({d}, {to}, {x} * {weight}, alpha=2)",
+    "{base}.scatter_add({d}, {spread}, {x})",
+    "{base}.scatter_add({d}, {spread}, torch.ones_like({x}))",
+    "{base}.movedim({d}, 0).index_put(({to} - 1,), {x}.movedim({d}, 0), True)",
+    "{x}.index_put(({src} % {x}.size(0), {dst} % {x}.size(1)), {x}[0, 0], True)",
+    "{x}.clone().index_add_({d}, {src}, {values}).index_add_({d}, {dst}, {values})",
+    "{base}.index_add({d}, {to}[{flags}], {x}[{at}{flags}])",
+    _extreme := "{base}.scatter_reduce({d}, {spread}, {x}, {reduce}, include_self={switch})",
+    _index_extreme := "{base}.index_reduce({d}, {to}.long(), {x}, {reduce}, include_self={switch})",
+    _mean := "{base}.scatter_reduce({d}, {spread}, {x}, 'mean', include_self={switch})",
+]
+GRAPHS = [
+    "torch.zeros_like({x}).index_add({d}, {dst}, {x}[{at}{src}])",
+    "torch.zeros_like({x}).index_add({d}, {dst}, {x}[{at}{src}] * {edge}.view({along}))",
+    "{y}.index_add({d}, {dst}, {x}[{at}{src}] * {weight}[{at}{dst}] * {weight}[{at}{src}])",
+    "{y}.index_add({d}, {src}, {x}[{at}{dst}]) + {x}.index_add({d}, {dst}, {y}[{at}{src}])",
+    "{x}.index_add({d}, {dst}, {values} * ({x}[{at}{src}] * {y}[{at}{dst}]).sum(-1, True))",
+    _neighbour_mean := "torch.zeros_like({x}).index_add({d}, {dst}, {x}[{at}{src}]) / "
+    "{x}.new_zeros({x}.size({d})).index_add(0, {dst}, torch.ones_like({edge}))"
+    ".clamp(min=1).view({along})",
+    _segment_softmax := "(e := ({x} - {zeros}.scatter_reduce({d}, {to}.long().view({along})"
+    ".expand_as({x}), {x}.detach(), 'amax', include_self=False).index_select({d}, {to})).exp())"
+    " / ({zeros}.index_add({d}, {to}, e) + 1e-16).index_select({d}, {to})",
+    _attention := "(e := (({x}[{at}{src}] * {y}[{at}{dst}]).mean(-1, True) / 4).exp(), "
+    "s := torch.zeros_like({x}[..., :1]).index_add({d}, {dst}, e), "
+    "torch.zeros_like({x}).index_add({d}, {dst}, {x}[{at}{src}] * (e / s[{at}{dst}])))[-1]",
+]
+SCANS = [
+    "{x}.cumsum({d})",
+    "{x}.cumsum({d}, dtype={x}.dtype)",
+    "{x}.flip({d}).cumsum({d}).flip({d})",
+    "{x}.cumsum({d}) - {y}.cumsum({d})",
+    "torch.cat([torch.zeros_like({x}[{at}:1]), {x}.cumsum({d})], {d})[{at}:-1]",
+    "F.pad({x}, (1, 0))[..., :-1].cumsum(-1)",
+    "F.pad({x}.cumsum(-1), (2, 0))",
+    "ops.scan({x}, {d}, reverse={switch}, exclusive={other_switch})",
+    "ops.scan({x}, {d}, reverse={switch}, exclusive={other_switch}, starts={flags})",
+    _product := "{x}.clamp(-1, 1).cumprod({d})",
+    _count := "({x} > 0).cumsum({d})",
+    _running_max := "{x}.cummax({d}).values",
+    _running_place := "{y}.gather({d}, {x}.cummin({d}).indices)",
+    _log_sum := "{x}.logcumsumexp({d})",
+    _recurrence := "ops.linear_recurrence({y}.sigmoid(), {x}, {d}, reverse={switch})",
+]
+# An operand that overlapped the tensor which is updated would have no defined meaning.
+UPDATES = [
+    "{x}.add_({y} * 2)",
+    "{x}[{at}:1].add_({row} * 2)",
+    "{table}.index_add_({d}, {to}, {x} * 2)",
+    "{table}.index_add_({d}, {to}[:2], {x}[{at}:2] * 2)",
+    "{table}.scatter_add_({d}, {spread}, {x} * 2)",
+    "{x}.index_add_({d}, {dst}, {x}[{at}{src}])",
+    "{x}.cumsum_({d})",
+]
+FAMILIES = [SCATTERS, SCANS, POINTWISE, GRAPHS, VIEWS, GATHERS, UPDATES]
+
+# Steps whose results are not integers, and steps that a last bit could send another way.
+ROUNDING = {
+    *(_softmax, _bag_mean, _mean, _neighbour_mean, _segment_softmax, _attention),
+    *(_log_sum, _recurrence),
+}
+TIE_BREAKING = {
+    *(_where, _relu, _amax, _bag_max, _extreme, _index_extreme),
+    *(_product, _count, _running_max, _running_place, _clamp),
+}
