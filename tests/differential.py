@@ -25,7 +25,8 @@ def verify(program, **options):
             on_device = copies(args, lambda storage: storage.to(DEVICE, copy=True))
             got = observe(compiled, on_device, program.grad)
             eager = observe(fn, copies(args), program.grad)
-            exact = observe(fn, exact_copies(args), program.grad)
+            with _dividing_in_float64():
+                exact = observe(fn, exact_copies(args), program.grad)
             for ours, theirs in zip(got[0], eager[0], strict=True):
                 assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
             results = ([*outputs, *rest] for outputs, rest in (got, eager, exact))
@@ -48,6 +49,15 @@ def _judge(got, eager, exact, dtype, label):
 
 def _largest(tensor):
     return tensor.nan_to_num(0, 0, 0).abs().max().item()
+
+
+@contextlib.contextmanager
+def _dividing_in_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @contextlib.contextmanager

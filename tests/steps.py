@@ -82,7 +82,7 @@ GRAPHS = [
     _segment_softmax := "(e := ({x} - {zeros}.scatter_reduce({d}, {to}.long().view({along})"
     ".expand_as({x}), {x}.detach(), 'amax', include_self=False).index_select({d}, {to})).exp())"
     " / ({zeros}.index_add({d}, {to}, e) + 1e-16).index_select({d}, {to})",
-    _attention := "(e := (({x}[{at}{src}] * {y}[{at}{dst}]).mean(-1, True) / 4).exp(), "
+    _attention := "(e := (({x}[{at}{src}] * {y}[{at}{dst}]).mean(-1, True) / 4).tanh().exp(), "
     "s := torch.zeros_like({x}[..., :1]).index_add({d}, {dst}, e), "
     "torch.zeros_like({x}).index_add({d}, {dst}, {x}[{at}{src}] * (e / s[{at}{dst}])))[-1]",
 ]

@@ -49,7 +49,7 @@ def test_every_config_fits_a_smaller_card(compiled, card, architecture, shared_b
 def test_ten_times_the_work_takes_no_more_than_its_share(compiled, case):
     usual, larger = compiled[case]
     for cost in (usual, larger):
-        assert cost["allocated"] <= 3 * cost["operands"]
+        assert cost["allocated"] <= 1.5 * cost["operands"]
     assert larger["launches"] <= usual["launches"] + 8
     assert larger["programs"] < 2**31 // 100
 

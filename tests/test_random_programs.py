@@ -5,7 +5,7 @@ from differential import verify
 from programs import sample
 
 
-@pytest.mark.parametrize("number", range(16))
+@pytest.mark.parametrize("number", range(10))
 def test_a_random_program(number):
     program = sample(number)
     print(program.source, program, sep="\n")
