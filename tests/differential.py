@@ -6,6 +6,7 @@ import sys
 from unittest.mock import patch
 
 import torch
+from bounds import checked_accesses
 from harness import DEVICE, TOLERANCE, copies, exact_copies, observe, plugged
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
@@ -19,7 +20,7 @@ def verify(program, **options):
     compiled = plugged(
         fn, dynamic=program.dynamic, options={"addplug.force": program.force, **options}
     )
-    with _planning(program), report.collecting() as found:
+    with _planning(program), checked_accesses(), report.collecting() as found:
         for call in range(2):
             args = program.arguments(call)
             on_device = copies(args, lambda storage: storage.to(DEVICE, copy=True))

@@ -18,7 +18,7 @@ SOURCES = {
     path: ast.parse(path.read_text())
     for path in Path(find_spec("inductor_addplug").origin).parent.rglob("*.py")
 }
-# Inductor's objects that exist only while it compiles, and their classes.
+# Inductor's objects that exist only while it compiles, and their classes. None: not checked.
 STAND_INS = {
     "torch._inductor.virtualized.V.graph.sizevars": "torch._inductor.sizevars.SizeVarAllocator",
     "torch._inductor.virtualized.V.graph.scheduler": "torch._inductor.scheduler.Scheduler",
@@ -26,6 +26,7 @@ STAND_INS = {
     "torch._inductor.virtualized.V.kernel": None,
     "torch._inductor.virtualized.ops": "torch._inductor.ops_handler.OpsHandler",
     "torch.ops.addplug": None,
+    "torch.npu": None,  # from torch_npu
 }
 MISSING = object()
 
@@ -92,7 +93,7 @@ def has_module(package, name):
 
 def exists(name):
     for prefix, stand_in in STAND_INS.items():
-        if name.startswith(f"{prefix}."):
+        if name.startswith(f"{prefix}.") or (name == prefix and not stand_in):
             return not stand_in or exists(stand_in + name.removeprefix(prefix))
     first, *rest = name.split(".")
     owner = importlib.import_module(first)
