@@ -147,7 +147,9 @@ class Draft:
         source = self.pick(["new", "old", "old", "overlapping"]) if alike else "new"
         if source == "old":
             return self.pick(alike[::-1])
-        overlaps = alike[0] if source == "overlapping" and alike[0][0] == "x" else ""
+        # Torch itself fails on overlapping inputs of dynamic size that are updated.
+        may_overlap = source == "overlapping" and alike[0][0] == "x" and not self.dynamic
+        overlaps = alike[0] if may_overlap else ""
         pattern = "special" if self.special else "even"
         self.data.append(self.add_input("x", dtype, shapes, pattern=pattern, overlaps=overlaps))
         return self.data[-1]

@@ -1,6 +1,5 @@
 """A seeded share of the random programs. `hunt.py` runs as many as one likes."""
 
-
 import pytest
 from differential import verify
 from programs import sample

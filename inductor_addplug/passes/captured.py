@@ -18,7 +18,7 @@ def correct(module: GraphModule, settings: Settings) -> None:
         if _name(node) in _SCALED and "alpha" in node.kwargs and "add" not in settings.disable:
             _fold_changing_alpha(node)
         elif _name(node) == "cumprod" and "scan" not in settings.disable:
-            _differentiate_by_scan(node)
+            _differentiate_by_scan(node, settings)
     module.recompile()
 
 
@@ -55,12 +55,13 @@ def _fold_changing_alpha(node: Node) -> None:
         node.args, node.kwargs = (*node.args[:-1], scaled), kwargs
 
 
-def _differentiate_by_scan(node: Node) -> None:
+def _differentiate_by_scan(node: Node, settings: Settings) -> None:
     """Torch 2.11 traces the gradient of `cumprod` as one more `cumprod` for every step."""
     given = dict(zip(("input", "dim"), node.args, strict=False)) | dict(node.kwargs)
     result = _example(node)
     if "out" in given or not isinstance(result, torch.Tensor) or not result.requires_grad:
         return
-    if result.is_floating_point() and result.ndim and isinstance(target_of(result.device), Target):
+    is_ours = isinstance(target_of(result.device, settings), Target)
+    if is_ours and result.is_floating_point() and result.ndim:
         node.op, node.target, node.kwargs = "call_function", library.cumprod, {}
         node.args = given["input"], given["dim"], result.dtype
