@@ -169,10 +169,9 @@ def _round_to_bfloat16(original: Any, data: Any, source: Any, target: Any, mode:
 
 def _dense(pointers: Any, values: Any, mask: Any) -> list[Any]:
     """Writes take their operands for plain arrays, which broadcast ones are not."""
-    return [
-        interpreter.TensorHandle(np.array(handle.data, dtype, order="C"), handle.dtype)
-        for handle, dtype in ((pointers, None), (values, None), (mask, bool))
-    ]
+    dense = [np.array(handle.data, order="C") for handle in (pointers, values, mask)]
+    dense[2] = dense[2].astype(bool)
+    return list(map(interpreter.TensorHandle, dense, (pointers.dtype, values.dtype, tl.int1)))
 
 
 def _atomic_on_dense_operands(original: Any, builder: Any, op: Any, *operands: Any) -> Any:

@@ -17,9 +17,8 @@ from inductor_addplug.inductor.tuning import Tuner
 def verify(program, **options):
     """Asserts that both calls of the program give eager's results. Returns its sites."""
     fn = program.function()
-    compiled = plugged(
-        fn, dynamic=program.dynamic, options={"addplug.force": program.force, **options}
-    )
+    options |= {"addplug.force": program.force, "triton.autotune_pointwise": False}
+    compiled = plugged(fn, dynamic=program.dynamic, options=options)
     with _planning(program), checked_accesses(), report.collecting() as found:
         for call in range(2):
             args = program.arguments(call)

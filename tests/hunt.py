@@ -35,22 +35,26 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int)
     parser.add_argument("end", type=int)
+    parser.add_argument("--steps", type=int, default=5, help="the most that a program takes")
     limits = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
 
     totals, templates = Counter(), Counter()
     for number in range(limits.first, limits.end):
-        program = sample(number)
+        program = sample(number, limits.steps)
         sites, error = outcome(program)
         ours = [site.template for site in sites if site.template]
         totals.update(programs=1, sites=len(sites), ours=len(ours))
         templates.update(ours)
         if error:
-            kind = "stock_fails_too" if outcome(program, **STOCK)[1] else "failures"
+            is_stocks = "CUDA error" not in error and outcome(program, **STOCK)[1]
+            kind = "stock_fails_too" if is_stocks else "failures"
             totals[kind] += 1
             print(f"## {kind}: program {number}", program.source, program, error, sep="\n")
         print("totals", json.dumps(totals | templates), flush=True)
+        if "CUDA error" in (error or ""):  # the process cannot use the device again
+            break
     return bool(totals["failures"])
 
 

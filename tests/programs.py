@@ -312,7 +312,7 @@ class Slots:
 
 
 @st.composite
-def programs(draw):
+def programs(draw, most_steps=5):
     def sometimes(one_in):
         return _pick(draw, range(one_in)) == one_in - 1
 
@@ -324,7 +324,7 @@ def programs(draw):
         sizes.append(draft.size(most // math.prod(size for size, _ in sizes)))
     draft.tensor(dtype, tuple(zip(*draft.shuffled(sizes), strict=True)))
 
-    length = draft.pick([2, 3, 4, 5])
+    length = min(draft.pick([2, 3, 4, 5]), most_steps)
     for _ in range(3 * length):
         if len(draft.lines) < length:
             family = draft.pick([steps for steps in FAMILIES if not (grad and steps is UPDATES)])
@@ -350,7 +350,7 @@ def programs(draw):
     )
 
 
-def sample(number):
+def sample(number, most_steps=5):
     """The program with this number."""
     drawn = []
 
@@ -362,7 +362,7 @@ def sample(number):
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    @given(programs())
+    @given(programs(most_steps))
     def collect(program):
         drawn.append(program)
 

@@ -11,6 +11,7 @@ from harness import (
     Run,
     assert_matches,
     check,
+    compare,
     generated_code,
     picks,
     plugged,
@@ -81,6 +82,33 @@ def test_checkpointing_runs_our_kernels_again_in_backward():
 
     run = check(fn, rand(9, 4).double(), picks(9, 9), runs="atomic_rows", grad=True, slack=100)
     assert (run.templates.count("atomic_rows"), run.templates.count("column_walk")) == (2, 3)
+
+
+def test_a_changing_alpha_is_followed_inside_a_checkpoint():
+    def fn(w, g, s):
+        return checkpoint(lambda w, g: torch.add(w, g, alpha=s) + s, w, g, use_reentrant=False)
+
+    compiled, w, g = plugged(fn), rand(4), rand(4)
+    for s in (0.5, 0.75, 1.25, 1.5):
+        assert_matches(compiled(w, g, s), fn(w.double(), g.double(), s))
+
+
+def test_torch_func_transforms():
+    def loss(x, index):
+        return x[index].cumprod(0).sum()
+
+    fn = torch.func.vmap(torch.func.grad(loss))
+    check(fn, rand(2, 3, 4), picks(3, 2, 2), runs="atomic_rows", slack=10)
+
+
+def test_a_branch_that_depends_on_data():
+    def fn(x, index):
+        branches = lambda x: x.index_add(0, index, x), lambda x: x.cumsum(0)
+        return torch.cond(x[0, 0] > 0, *branches, [x])
+
+    compiled, x = plugged(fn), rand(5, 8)
+    runs = [compare(compiled, fn, (signed, picks(5, 5))) for signed in (x, -x)]
+    assert {"atomic_rows", "column_walk"} <= set(runs[0].templates)
 
 
 def test_inference_mode_with_an_update_in_place():

@@ -1,8 +1,15 @@
 """A seeded share of the random programs. `hunt.py` runs as many as one likes."""
 
+from unittest.mock import patch
+
+import jinja2
 import pytest
 from differential import verify
+from harness import DEVICE
 from programs import sample
+
+from inductor_addplug.inductor import rendering
+from inductor_addplug.inductor.codegen import KernelWriter
 
 
 @pytest.mark.parametrize("number", range(10))
@@ -10,3 +17,29 @@ def test_a_random_program(number):
     program = sample(number)
     print(program.source, program, sep="\n")
     verify(program)
+
+
+def misprint(template, right, wrong):
+    templates = rendering._TEMPLATES
+    text, _, _ = templates.loader.get_source(templates, template)
+    assert right in text
+    faulty = jinja2.DictLoader({template: text.replace(right, wrong)})
+    loader = jinja2.ChoiceLoader([faulty, templates.loader])
+    return patch.object(rendering, "_TEMPLATES", templates.overlay(loader=loader))
+
+
+# Each fault, and the first program that it breaks.
+FAULTS = {
+    "a_step_past_the_end": (lambda: misprint("scan_tiles.jinja", "p < length", "p <= length"), 1),
+    "a_run_added_twice": (lambda: misprint("atomic_rows.py.jinja", "live &= ends", "pass"), 1),
+    "tuning_without_copies": (lambda: patch.object(KernelWriter, "_arguments", lambda *_: []), 6),
+}
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU gets other programs")
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(fault):
+    plant, first = FAULTS[fault]
+    with plant(), pytest.raises(Exception, match=r"not close|not equal|access out of bounds"):
+        for number in range(first, first + 100):  # further ones, should the generator change
+            verify(sample(number))

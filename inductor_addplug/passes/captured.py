@@ -4,18 +4,23 @@ import operator
 from typing import Any
 
 import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.fx import GraphModule, Node
 
 from .. import library
+from ..report import Refusal
 from ..settings import Settings
-from ..target import Target, target_of
+from ..target import target_of
 
 _SCALED = ("add", "add_", "sub", "sub_", "subtract", "subtract_")
 
 
 def correct(module: GraphModule, settings: Settings) -> None:
     for node in list(module.graph.nodes):
-        if _name(node) in _SCALED and "alpha" in node.kwargs and "add" not in settings.disable:
+        body = getattr(module, node.target, None) if node.op == "get_attr" else None
+        if isinstance(body, GraphModule):
+            correct(body, settings)  # of a checkpoint, a branch or a loop
+        elif _name(node) in _SCALED and "alpha" in node.kwargs and "add" not in settings.disable:
             _fold_changing_alpha(node)
         elif _name(node) == "cumprod" and "scan" not in settings.disable:
             _differentiate_by_scan(node, settings)
@@ -61,7 +66,9 @@ def _differentiate_by_scan(node: Node, settings: Settings) -> None:
     result = _example(node)
     if "out" in given or not isinstance(result, torch.Tensor) or not result.requires_grad:
         return
-    is_ours = isinstance(target_of(result.device, settings), Target)
+    if is_functorch_wrapped_tensor(result):  # `torch.func` cannot transform our gradient
+        return
+    is_ours = not isinstance(target_of(result.device, settings), Refusal)
     if is_ours and result.is_floating_point() and result.ndim:
         node.op, node.target, node.kwargs = "call_function", library.cumprod, {}
         node.args = given["input"], given["dim"], result.dtype
