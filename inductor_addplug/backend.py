@@ -89,6 +89,7 @@ def _with_plugin(settings: Settings, patches: Mapping[str, Any]) -> dict[str, An
     return patches | chain_passes(
         patches,
         key,
+        before_partition=functools.partial(lowerings.plan_backward, settings=settings),
         before_patterns=functools.partial(lowerings.claim_early, settings=settings),
         after_patterns=functools.partial(lowerings.claim, settings=settings),
         frame=functools.partial(lowerings.frame, settings=settings),

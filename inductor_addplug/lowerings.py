@@ -19,6 +19,13 @@ from .target import Ascend, Target, target_of
 aten = torch.ops.aten
 
 
+def plan_backward(graph: Graph, settings: Settings) -> None:
+    scatters = filter(scatter.is_scatter, graph.nodes)
+    scatter.recompute_in_backward(
+        node for node in scatters if isinstance(_target("scatter", node, settings), Target)
+    )
+
+
 def claim_early(graph: Graph, settings: Settings) -> None:
     npu_backend.claim(graph, settings)
     # Stock's pattern for the cumsum of a constant ignores `dtype=`, and fails on 0-d tensors.
@@ -35,6 +42,8 @@ def claim_early(graph: Graph, settings: Settings) -> None:
 def claim(graph: Graph, settings: Settings) -> None:
     for target, nodes in _sites("scatter", scatter.is_scatter, graph, settings).items():
         scatter.claim(nodes, target, settings)
+    for target, nodes in _sites("scatter", scatter.is_bag, graph, settings).items():
+        scatter.claim_bags(nodes, target, settings)
     for target, nodes in _sites("scan", scan.is_scan, graph, settings).items():
         nodes = [absorb_shifts(node) for node in nodes]
         for node in nodes:
@@ -69,5 +78,5 @@ def _sites(
 def _target(family: str, node: Node, settings: Settings) -> Target | Ascend | Refusal:
     target = target_of(tree_leaves(value(node))[0].device, settings)
     if family in settings.disable and not isinstance(target, Ascend):
-        return Refusal(f"the {family} family is disabled")
+        return Refusal(f"the {family} family is disabled; see ADDPLUG_DISABLE and addplug.disable")
     return target

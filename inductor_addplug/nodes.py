@@ -42,9 +42,13 @@ def is_pointwise(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
+def is_view(node: Node) -> bool:
+    return node.target in _VIEWS
+
+
 def viewed(node: Node) -> Node:
     """The node that made the storage which this one views."""
-    while node.target in _VIEWS and _storage(node.args[0]) == _storage(node):
+    while is_view(node) and _storage(node.args[0]) == _storage(node):
         node = node.args[0]
     return node
 

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ _NOT_WORK = {"getitem", "sym_size", "view", "reshape", "expand", "unsqueeze", "s
 
 @dataclass(frozen=True)
 class Refusal:
-    reason: str
+    reason: str  # after a semicolon, what the user could change, if anything
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,19 @@ class Report:
     def __str__(self) -> str:
         if not self.sites:
             return "No add, scatter or scan was compiled."
-        table = [("op", "count", "source", "template", "fused", "reason")]
-        for site, count in Counter(self.sites).items():
-            fused = ", ".join(site.fused) or "-"
-            source = _printable(site.source)
-            table.append(
-                (site.op, str(count), source, site.template or "stock", fused, site.reason)
-            )
+        groups: dict[tuple[str, str, str | None, str], list[Site]] = defaultdict(list)
+        for site in sorted(self.sites, key=lambda site: site.template is None):
+            groups[site.op, site.source, site.template, site.reason].append(site)
+        reasons = list(dict.fromkeys(reason for *_, reason in groups))
+        table = [("op", "count", "source", "template", "why", "fused")]
+        for (op, source, template, reason), sites in groups.items():
+            fused = ", ".join(sorted({name for site in sites for name in site.fused})) or "-"
+            note, place = f"[{reasons.index(reason) + 1}]", _printable(_shortened(source))
+            table.append((op, str(len(sites)), place, template or "stock", note, fused))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+        rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        notes = [f"[{number}] {reason}" for number, reason in enumerate(reasons, 1)]
+        return "\n".join([*rows, "", *notes])
 
     __repr__ = __str__
 
@@ -95,6 +99,11 @@ def _source(node: Node) -> str:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not re.search(r"(site|dist)-packages", frame[0])]
     return ":".join((own or frames)[-1]) if frames else "autograd"
+
+
+def _shortened(source: str) -> str:
+    """The file and the folder that holds it."""
+    return "/".join(source.split("/")[-2:])
 
 
 def _printable(text: str) -> str:

@@ -4,6 +4,8 @@ import pytest
 import torch
 from harness import DEVICE, DTYPES, check, compare, compilations, picks, plugged, rand, skewed
 
+from inductor_addplug import ops
+
 WIDE, NARROW = 128, 3
 STRATEGIES = [(WIDE, "sorted_segments"), (NARROW, "atomic_rows")]
 
@@ -230,7 +232,29 @@ def test_deterministic(deterministic, rows, entries, width, template):
 @pytest.mark.parametrize("rows", [256, 257, 65_536, 65_537])
 def test_sort_keys_tell_the_last_row_from_the_first(deterministic, rows):
     index = torch.tensor([rows - 1, 0, rows // 2, rows - 1], device=DEVICE)
-    check(update_rows, rand(rows, 2), index, rand(4, 2), runs="sort_keys")
+    options = {"addplug.force": False}
+    args = rand(rows, 64), index.repeat(160), rand(640, 64)
+    check(update_rows, *args, runs="sort_keys", options=options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "entries"), [(1, 5), (2, 256), (256, 513), (257, 700), (2**16 + 1, 600)]
+)
+def test_the_radix_sort_is_stable(deterministic, rows, entries):
+    def slots(index):
+        return ops.fetch_add(index.new_zeros(rows), index, 1)
+
+    index = torch.cat([picks(rows, entries // 2), skewed(rows, entries - entries // 2)])
+    index[[0, -1]] = rows - 1
+    check(slots, index, runs="move_digits")
+
+
+def test_a_count_into_one_row(deterministic):
+    def fn(x, index):
+        count = x.new_zeros(1).index_add(0, index, x.new_ones(len(index)))
+        return x.new_zeros(1, 128).index_add(0, index, x), count
+
+    check(fn, rand(31, 128), picks(1, 31), runs="sorted_segments")
 
 
 def test_empty_index_gives_a_copy():

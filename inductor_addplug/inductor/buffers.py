@@ -114,6 +114,11 @@ def pointwise(
     )
 
 
+def counting(count: Expr, device: torch.device) -> ir.TensorBox:
+    """A lazy `arange`."""
+    return pointwise(lambda at: ops.index_expr(at, torch.int64), [count], torch.int64, device)
+
+
 def stored(tensor: ir.TensorBox, layout: ir.FixedLayout | None = None) -> ir.TensorBox:
     """Store a fresh lazy tensor, contiguously unless a layout is given."""
     tensor.realize()
@@ -131,6 +136,12 @@ def reader(tensor: ir.IRNode) -> Callable[..., Any]:
     """The tensor's loader, taking one argument for each coordinate."""
     load = tensor.make_loader()
     return lambda *index: load([sympy.sympify(at) for at in index])
+
+
+def by_row(flat: ir.IRNode, width: Expr) -> Callable[[Expr, Expr], Any]:
+    """A loader that takes a 1-D tensor for rows of `width` columns."""
+    load = reader(flat)
+    return lambda row, column: load(row * width + column)
 
 
 def as_producer(tensor: ir.IRNode) -> Producer:

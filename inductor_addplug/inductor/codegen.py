@@ -32,7 +32,7 @@ class KernelWriter:
         self.bodies += [node._body for node in self.consumers]
         self.configs = launch.configs(self._bytes_loaded())
         self.grids = [sympy.Max(1, launch.programs(config)) for config in self.configs]
-        self.kernel = InliningKernel(self.consumers, self._index_type())
+        self.kernel = InliningKernel(self.consumers, self._index_type(), launch.keeps_loads)
 
     def write(self) -> None:
         kernel = self.kernel

@@ -9,6 +9,7 @@ from torch.fx import Graph
 
 from .scheduling import Framer, install_scheduling
 
+_BEFORE_FUSION = "_pre_fusion_custom_pass"
 _SchedulerPassBase: Any = getattr(custom_graph_pass, "CustomSchedulerPass", CustomGraphPass)
 
 
@@ -42,21 +43,30 @@ def chain_passes(
     patches: Mapping[str, Any],
     key: str | None,
     *,
+    before_partition: Callable[[Graph], None],
     before_patterns: Callable[[Graph], None],
     after_patterns: Callable[[Graph], None],
     frame: Framer,
 ) -> dict[str, Any]:
     """Config patches that add our passes. With no `key`, the graph caches are bypassed."""
-    names = ("post_grad_custom_pre_pass", "post_grad_custom_post_pass", "_pre_fusion_custom_pass")
-    pre, post, fusion = (_users_passes(patches.get(name, getattr(config, name))) for name in names)
-    keys = tuple(tuple(map(_key_of, passes)) for passes in (pre, post, fusion))
+    graph_passes = {
+        "joint_custom_post_pass": before_partition,
+        "post_grad_custom_pre_pass": before_patterns,
+        "post_grad_custom_post_pass": after_patterns,
+    }
+    users = {
+        name: _users_passes(patches.get(name, getattr(config, name)))
+        for name in (*graph_passes, _BEFORE_FUSION)
+    }
+    keys = tuple(tuple(map(_key_of, passes)) for passes in users.values())
     whole_key = (key, keys) if key and all(map(all, keys)) else None
-    chained = (
-        _GraphPasses([*pre, before_patterns], whole_key),
-        _GraphPasses([*post, after_patterns], whole_key),
-        _SchedulerPasses(fusion, frame, whole_key),
-    )
-    return dict(zip(names, chained, strict=True))
+    return {
+        **{
+            name: _GraphPasses([*users[name], ours], whole_key)
+            for name, ours in graph_passes.items()
+        },
+        _BEFORE_FUSION: _SchedulerPasses(users[_BEFORE_FUSION], frame, whole_key),
+    }
 
 
 def _users_passes(entry: Any) -> list[Any]:

@@ -46,8 +46,9 @@ class _IndexValues(WrapperHandler):
 
 
 class InliningKernel(TritonKernel):
-    def __init__(self, nodes: Sequence[Any], index_type: torch.dtype) -> None:
+    def __init__(self, nodes: Sequence[Any], index_type: torch.dtype, keeps_loads: bool) -> None:
         self.index_type = index_type
+        self.eviction = ", eviction_policy='evict_last'" if keeps_loads else ""
         self.reach: dict[sympy.Symbol, ValueRanges] = {}
         self.tile_rank = 2
         self.store_tile: tuple[Sequence[sympy.Symbol], Any] = (), None  # coordinates, mask
@@ -133,7 +134,7 @@ class InliningKernel(TritonKernel):
 
         masks = self._masks(index)
         guard = f", {conjunction(masks)}, other={fill}" if masks else ""
-        text = f"tl.load({self.address(self.args.input(name), index)}{guard})"
+        text = f"tl.load({self.address(self.args.input(name), index)}{guard}{self.eviction})"
         if dtype != V.graph.get_dtype(name) or dtype == torch.bool:
             text += f".to({triton_type(dtype)})"
         return self.variable(text, dtype, masks)

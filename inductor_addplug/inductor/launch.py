@@ -38,7 +38,6 @@ class Producer:
         self, load: Callable[..., Any], extents: Sequence[Expr], dtype: torch.dtype
     ) -> None:
         self.extents, self.dtype = [sympy.sympify(extent) for extent in extents], dtype
-        self.load = load
         self.reads = freeze_reads(load, self.extents)
         (index,), ranges = dependencies.index_vars_no_squeeze(self.extents, prefix="q")
         self.body = LoopBody(lambda at: load(*at), [index], ranges, index, [])
@@ -97,6 +96,7 @@ class Launch:
     # Sizes whose divisibility decides whether accesses vectorise.
     aligned: Sequence[Expr] = ()
     decisions: Sequence[Decision] = ()
+    keeps_loads: bool = False  # they ask to stay in the cache
 
     @property
     def all_producers(self) -> list[Producer]:

@@ -7,11 +7,12 @@ import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import ops
 
-from ..inductor.buffers import emit, filled, reader, stored
+from ..inductor.buffers import by_row, emit, filled, stored
 from ..inductor.launch import Decision, Function, Launch, Pointer, Producer
 from ..inductor.sizes import Expr, ceil_div, estimate
 from ..target import WARP
 from ..tiles import ceil_pow2
+from .groups import Groups
 from .operands import Operands
 from .plan import ScatterPlan, atomic_tile
 from .spans import Spans
@@ -46,19 +47,12 @@ def add_through_accumulators(operands: Operands, plan: ScatterPlan) -> ir.Tensor
     )
     _emit_atomics(operands, plan, pointer, message, columns)
 
-    read_flat = reader(accumulators)
-
-    def read_accumulator(replica: Expr, cell: Expr) -> Any:
-        return read_flat(replica * cells + cell)
-
-    read: Any = read_accumulator
+    read, whole = by_row(accumulators, cells), Groups(1, cells)
     while replicas > _INLINE_REPLICAS:
-        fan = min(replicas, 64)
-        items = Producer(read, [replicas, cells], reduction.dtype)
-        tile = {"ROWS": 1, "COLUMNS": WARP, "num_warps": 1}
+        fan, tile = min(replicas, 64), {"ROWS": 1, "COLUMNS": WARP, "num_warps": 1}
         replicas //= fan
         spans = Spans.among(replicas)
-        read = spans.totals(items, fan, reduction, tile, plan.cores, operands.device).load
+        read = spans.totals(whole.split(read), whole, fan, operands, tile, plan.cores)
 
     def total(row: Expr, column: Expr) -> Any:
         parts = [read(replica, row * columns + column) for replica in range(replicas)]

@@ -7,11 +7,17 @@ import torch
 from torch._inductor import lowering
 from torch._inductor.virtualized import ops
 
-from ..inductor.buffers import pointwise, reader, stable_sort, stored
+from ..inductor.buffers import counting, pointwise, reader, stable_sort, stored
 from ..nodes import accumulator_type
 from .problem import Tensors
 
 SUM, MEAN, MAXIMUM = range(3)
+
+
+def bag_of_each_lookup(given: Mapping[str, Any]) -> Any:
+    positions = counting(given["indices"].get_size()[0], given["indices"].get_device())
+    offsets = lowering.to_dtype(given["offsets"], torch.int64)
+    return lowering.sub(stored(lowering.searchsorted(offsets, positions, right=True)), 1)
 
 
 def sum_gradient(given: Mapping[str, Any]) -> Tensors:
@@ -20,17 +26,13 @@ def sum_gradient(given: Mapping[str, Any]) -> Tensors:
     (bags, width), (lookups,) = grad.get_size(), indices.get_size()
     dtype, device = accumulator_type(grad.get_dtype()), grad.get_device()
     # The forward's own map from lookups to bags is not filled in on every device.
-    positions = pointwise(
-        lambda at: ops.index_expr(at, torch.int64), [lookups], torch.int64, device
-    )
-    offsets = lowering.to_dtype(given["offsets"], torch.int64)
-    bags_begun = reader(stored(lowering.searchsorted(offsets, positions, right=True)))
+    bag_of = reader(bag_of_each_lookup(given))
     read_grad, read_index, read_size = map(reader, (grad, indices, given["bag_size"]))
     read_weight = None if weights is None else reader(weights)
     read_uses = reader(_uses(indices)) if given["scale_grad_by_freq"] else None
 
     def load(lookup: Any, column: Any) -> Any:
-        number = ops.sub(bags_begun(lookup), ops.constant(1, torch.int64))
+        number = bag_of(lookup)
         in_a_bag = ops.lt(number, ops.index_expr(bags, torch.int64))
         number = ops.where(in_a_bag, number, ops.constant(0, torch.int64))
         bag = ops.indirect_indexing(number, bags, wrap_neg=False)

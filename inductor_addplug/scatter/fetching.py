@@ -9,10 +9,10 @@ from torch._inductor.virtualized import ops
 from ..inductor.buffers import as_producer, emit, pointwise, reader
 from ..inductor.launch import Decision, Launch, Producer, dense_layout
 from ..inductor.sizes import Expr, ceil_div, fold
+from .groups import Groups
 from .operands import Operands
 from .ordering import Ordering
 from .plan import ScatterPlan, segment_tiles
-from .spans import tile_count
 
 
 def rank_within_rows(operands: Operands, plan: ScatterPlan, ordering: Ordering) -> ir.TensorBox:
@@ -45,7 +45,7 @@ def replay_rows(operands: Operands, plan: ScatterPlan, ordering: Ordering) -> li
     launch = Launch(
         "replay_rows",
         configs=lambda _: tiles,
-        programs=lambda tile: tile_count(rows, width, tile),
+        programs=lambda tile: Groups(1, width).tile_count(rows, tile),
         sizes={"rows": rows, "width": width},
         producers={
             "first_of": Producer(ordering.first, [rows], torch.int64),

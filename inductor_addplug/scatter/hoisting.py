@@ -2,7 +2,8 @@
 
 In `x[src[e], c] * w[e]`, fetching `src` and `w` through the ordering is a chain of scattered
 reads, paid again for each block of columns. Read once and stored in sorted order they stream,
-and every layer that uses the same edges shares them.
+and every layer that uses the same edges shares them. So it is with a factor for each entry and
+group of columns, such as an attention weight.
 """
 
 from collections.abc import Callable, Hashable
@@ -19,10 +20,12 @@ from torch._inductor.virtualized import OpsWrapper, V, ops
 from ..inductor.buffers import pointwise, reader, stored
 from ..inductor.launch import freeze_reads
 from ..inductor.sizes import Expr, fits_int32
+from .groups import Groups
 from .operands import Operands
 from .ordering import Ordering
 
-_ENTRY, _COLUMN = sympy.symbols("hoisted_entry hoisted_column", integer=True, nonnegative=True)
+_AXES = sympy.symbols("hoisted_entry hoisted_group hoisted_column", integer=True, nonnegative=True)
+_ENTRY, _GROUP, _COLUMN = _AXES
 # These have side effects, branches or several results, which steps do not model.
 _OPAQUE = ("masked", "check_bounds", "device_assert_async", "frexp", "bucketize")
 
@@ -34,7 +37,7 @@ class _Step:
     kwargs: dict[str, Any]
     dtype: torch.dtype
     inputs: tuple["_Step", ...]
-    axes: frozenset[sympy.Symbol]  # of `_ENTRY` and `_COLUMN`, those that it varies with
+    axes: frozenset[sympy.Symbol]  # of `_AXES`, those that it varies with
 
 
 class _OpaqueError(Exception):
@@ -48,26 +51,32 @@ class Hoister(DefaultHandler):
         self.ordering = ordering
         self.steps: dict[Hashable, _Step] = {}
         self.gathers: dict[sympy.Symbol, _Step] = {}
-        self.arrays: dict[_Step, Callable[..., Any]] = {}
+        self.arrays: dict[tuple[_Step, Expr], Callable[..., Any]] = {}
 
-    def sorted_message(self, operands: Operands) -> Callable[[Expr, Expr], Any] | None:
-        """The message by position and column, or None if it gathers no rows."""
+    def sorted_message(self, operands: Operands, groups: Groups) -> Callable[..., Any] | None:
+        """The message by position, group and column in it, or None if it gathers no rows."""
         freeze_reads(operands.message, [operands.entries, operands.width])
         try:
             with V.set_ops_handler(self):
-                root = OpsWrapper._unwrap(operands.message(_ENTRY, _COLUMN))
+                root = OpsWrapper._unwrap(groups.split(operands.message)(*_AXES))
         except _OpaqueError:
             return None
         frontier = self._frontier(root)
         if not any(step.op == "indirect_indexing" for step in frontier):
             return None
+        arrays = {}
         for step in frontier:
-            if step not in self.arrays:
-                self.arrays[step] = reader(self._store(step, operands))
+            key = step, groups.count if _GROUP in step.axes else 1
+            if key not in self.arrays:
+                self.arrays[key] = reader(self._store(*key, operands))
+            arrays[step] = self.arrays[key]
 
-        def message(position: Expr, column: Expr) -> Any:
-            known = {step: self._fetch(step, position) for step in frontier}
-            return self._replay(root, position, column, known)
+        def message(position: Expr, group: Expr, column: Expr) -> Any:
+            known = {
+                step: _revive(step, array(position, group if _GROUP in step.axes else 0))
+                for step, array in arrays.items()
+            }
+            return self._replay(root, position, {_GROUP: group, _COLUMN: column}, known)
 
         return message
 
@@ -92,7 +101,7 @@ class Hoister(DefaultHandler):
         symbols = {s for arg in operands if isinstance(arg, sympy.Expr) for s in arg.free_symbols}
         inputs = [arg for arg in operands if isinstance(arg, _Step)]
         inputs += [step for symbol, step in self.gathers.items() if symbol in symbols]
-        axes = frozenset(symbols & {_ENTRY, _COLUMN}).union(*(step.axes for step in inputs))
+        axes = frozenset(symbols & set(_AXES)).union(*(step.axes for step in inputs))
         if op == "indirect_indexing":
             dtype = torch.int64
         elif op in ("index_expr", "value_expr"):
@@ -109,28 +118,21 @@ class Hoister(DefaultHandler):
             if _COLUMN in step.axes:
                 pending += [source for source in step.inputs if source not in seen]
                 seen |= dict.fromkeys(step.inputs)
-        return [step for step in seen if step.axes == {_ENTRY}]
+        return [step for step in seen if _ENTRY in step.axes and _COLUMN not in step.axes]
 
-    def _store(self, step: _Step, operands: Operands) -> Any:
+    def _store(self, step: _Step, groups: Expr, operands: Operands) -> Any:
         is_gather = step.op == "indirect_indexing"
         dtype = torch.int32 if is_gather and fits_int32([step.args[1]]) else step.dtype
 
-        def load(position: Expr) -> Any:
-            value = self._replay(step, position, sympy.S.Zero, {})
+        def load(position: Expr, group: Expr) -> Any:
+            value = self._replay(step, position, {_GROUP: group}, {})
             return ops.index_expr(value, dtype) if is_gather else value
 
-        return stored(pointwise(load, [operands.entries], dtype, operands.device))
+        return stored(pointwise(load, [operands.entries, groups], dtype, operands.device))
 
-    def _fetch(self, step: _Step, position: Expr) -> Any:
-        value = self.arrays[step](position)
-        if step.op != "indirect_indexing":
-            return value
-        # It was wrapped and checked on its way into the array.
-        return ops.indirect_indexing(value, step.args[1], check=False, wrap_neg=False)
-
-    def _replay(self, root: _Step, position: Expr, column: Expr, known: dict[_Step, Any]) -> Any:
-        places = {_COLUMN: column}
-
+    def _replay(
+        self, root: _Step, position: Expr, places: dict[Any, Expr], known: dict[_Step, Any]
+    ) -> Any:
         def place(symbol: sympy.Symbol) -> Expr:
             if symbol == _ENTRY and _ENTRY not in places:
                 places[_ENTRY] = self.ordering.entry(position)
@@ -149,6 +151,14 @@ class Hoister(DefaultHandler):
             return known[arg]
 
         return run(root)
+
+
+def _revive(step: _Step, value: Any) -> Any:
+    """What the step gave, from what its array holds."""
+    if step.op != "indirect_indexing":
+        return value
+    # It was wrapped and checked on its way into the array.
+    return ops.indirect_indexing(value, step.args[1], check=False, wrap_neg=False)
 
 
 def _times_mutated(name: str) -> int:

@@ -27,6 +27,7 @@ from .plan import ScatterPlan, plan_in_place, plan_scatters
 from .problem import ScatterSite, Tensors
 from .segments import Sorted
 from .spellings import read
+from .tables import store_costly_tables
 
 # For each graph being lowered, the ordering of one index.
 Shared = WeakKeyDictionary[Any, Sorted]
@@ -48,6 +49,7 @@ def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
         else:
             groups[site.destinations].append(site)
 
+    store_costly_tables(site.node for sites in groups.values() for site in sites)
     for sites in groups.values():
         shared: Shared = WeakKeyDictionary()
         plans = plan_scatters([site.problem for site in sites], target, settings)
@@ -77,7 +79,7 @@ def _lower(site: ScatterSite, plan: ScatterPlan, shared: Shared, lowered: Lowere
         return atomics.add_through_accumulators(operands, plan)
 
     if V.graph not in shared:
-        ordering = order_stably(operands, False) if plan.stable else order_by_counting(operands)
+        ordering = order_stably(operands, plan) if plan.stable else order_by_counting(operands)
         shared[V.graph] = Sorted(ordering)
     if plan.strategy == "ranks":
         return fetching.rank_within_rows(operands, plan, shared[V.graph].ordering)
@@ -113,7 +115,7 @@ def _update(site: ScatterSite, tensors: Tensors, plan: ScatterPlan) -> ir.Tensor
     operands, table = Operands(site, tensors), tensors.base
     if plan.direct:
         return atomics.add_directly(operands, plan, table)
-    return segments.sum_segments(operands, plan, Sorted(order_stably(operands, True)), table)
+    return segments.sum_segments(operands, plan, Sorted(order_stably(operands, plan)), table)
 
 
 def _is_plain_storage(tensor: ir.TensorBox) -> bool:

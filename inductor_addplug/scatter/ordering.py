@@ -4,15 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch._inductor import lowering
 from torch._inductor.virtualized import V, ops
 
 from ..inductor.buffers import as_producer, emit, filled, pointwise, reader, stable_sort, stored
 from ..inductor.launch import Launch, Pointer, dense_layout
-from ..inductor.sizes import Expr, ceil_div, fits_int32
+from ..inductor.sizes import Expr, ceil_div, fits_int32, holds
 from .operands import Operands
-from .plan import counter_replicas
+from .plan import ScatterPlan, counter_replicas, plan_radix
+from .radix import radix_sort
 
 _RANK_TILE = 128  # one warp, so that finding runs needs no barrier
 _SPREAD_CELLS = 2048
@@ -21,13 +23,14 @@ _PLACE_TILE = 256
 
 @dataclass(frozen=True)
 class Ordering:
-    """Segment `s` fills `count(s)` positions from `first(s)` on, and belongs to `row(s)`."""
+    """Segment `s` fills `count(s)` positions from `first(s)` on."""
 
     entries: Any  # a tensor: the entry at each position
     segments: Expr
     first: Callable[[Expr], Any]
     count: Callable[[Expr], Any]
-    row: Callable[[Expr], Any] | None = None  # None: there is a segment for each row, in order
+    row_at: Callable[[Expr], Any] | None = None  # by position, if the sort left that at hand
+    touched_rows_only: bool = False  # segment `s` is then of `row_at(s)`, and otherwise of row `s`
 
     def entry(self, position: Expr) -> Expr:
         number, (size,) = reader(self.entries)(position), self.entries.get_size()
@@ -85,20 +88,16 @@ def order_by_counting(operands: Operands) -> Ordering:
     return Ordering(order, rows, reader(firsts), reader(counts))
 
 
-def order_stably(operands: Operands, touched_rows_only: bool) -> Ordering:
+def order_stably(operands: Operands, plan: ScatterPlan) -> Ordering:
     """Entries of a row keep their order. With `touched_rows_only`, no work grows with the rows."""
     rows, entries, device = operands.rows, operands.entries, operands.device
-    dtype = _key_type(rows)
-    lowest = torch.iinfo(dtype).min if dtype.itemsize < 4 else 0
-    launch = Launch(
-        "sort_keys",
-        configs=lambda _: [{"TILE": 1024, "num_warps": 4}],
-        programs=lambda config: ceil_div(entries, config["TILE"]),
-        sizes={"entries": entries, "LOWEST_KEY": lowest},
-        producers={"row_of": operands.row_producer()},
-        arrays={"keys": dense_layout(device, dtype, [entries])},
-    )
-    keys, order = stable_sort(*emit(launch, device), stable=True)
+    touched_rows_only, radix = plan.touched_rows_only, plan_radix(operands.site.problem)
+    if plan.large and fits_int32([rows, entries]) and holds(sympy.Le(rows, radix.reach)):
+        keys, order = radix_sort(operands, radix)
+    else:
+        keys, order = _sort_with_aten(operands)
+    dtype = keys.get_dtype()
+    lowest = _lowest_key(dtype)
     key = reader(keys)
 
     def key_of_row(row: Expr) -> Any:
@@ -110,18 +109,39 @@ def order_stably(operands: Operands, touched_rows_only: bool) -> Ordering:
 
     def first(segment: Expr) -> Any:
         is_later = ops.gt(ops.index_expr(segment, torch.int64), ops.constant(0, torch.int64))
-        return ops.masked(is_later, lambda: end(segment - 1), 0)
+        # Torch 2.11 forgets the mask if the load is fused with its store, as it is for one row.
+        before = ops.masked(is_later, lambda: end(segment - 1), 0)
+        return ops.where(is_later, before, ops.constant(0, torch.int64))
 
-    def row(segment: Expr) -> Any:
-        return ops.sub(ops.to_dtype(key(segment), torch.int64), ops.constant(lowest, torch.int64))
+    def row_at(position: Expr) -> Any:
+        return ops.sub(ops.to_dtype(key(position), torch.int64), ops.constant(lowest, torch.int64))
 
     return Ordering(
         order,
         entries if touched_rows_only else rows,
         first,
         lambda segment: ops.sub(end(segment), first(segment)),
-        row if touched_rows_only else None,
+        row_at,
+        touched_rows_only,
     )
+
+
+def _sort_with_aten(operands: Operands) -> Any:
+    """It sorts a few entries in one launch, and takes keys of any size."""
+    entries, device, dtype = operands.entries, operands.device, _key_type(operands.rows)
+    launch = Launch(
+        "sort_keys",
+        configs=lambda _: [{"TILE": 1024, "num_warps": 4}],
+        programs=lambda config: ceil_div(entries, config["TILE"]),
+        sizes={"entries": entries, "LOWEST_KEY": _lowest_key(dtype)},
+        producers={"row_of": operands.row_producer()},
+        arrays={"keys": dense_layout(device, dtype, [entries])},
+    )
+    return stable_sort(*emit(launch, device), stable=True)
+
+
+def _lowest_key(dtype: torch.dtype) -> int:
+    return int(torch.iinfo(dtype).min) if dtype.itemsize < 4 else 0
 
 
 def _key_type(rows: Expr) -> torch.dtype:

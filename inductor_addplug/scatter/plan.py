@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from ..nodes import accumulator_type
+from ..report import Refusal
 from ..settings import Settings
 from ..target import VECTOR_BYTES, WARP, Target
 from ..tiles import Config, candidates, ceil_pow2, clamp, floor_pow2
@@ -16,7 +17,7 @@ from .problem import ScatterProblem
 # Measured on an H200, in microseconds. They only rank strategies, so their ratios matter.
 _LAUNCH = 5.0  # with the host's share
 _BYTE = 1 / 4e6
-_ATOMIC_SECTOR, _CACHED_ATOMIC_SECTOR = 15e-6, 11.5e-6  # one request for up to 32 bytes
+_ATOMIC_SECTOR, _CACHED_ATOMIC_SECTOR = 15e-6, 12.5e-6  # one request for up to 32 bytes
 _ATOMIC_ENTRY = 8e-6
 _SEGMENT_ENTRY = 20e-6
 _ORDER_ENTRY = 43e-6
@@ -29,6 +30,8 @@ _CACHED_BYTES = 22 * 2**20  # what stays in L2 beside a stream
 _PRIVATE_CELLS, _PRIVATE_LANES, _PRIVATE_STEPS = 2**22, 8192, 1024
 _MATCHING_ENTRIES, _MATCHING_PROGRAMS = 512, 512
 _LARGE_ENTRIES = 2**15
+_DIGIT_BITS = 8
+_BAG_ELEMENTS = 2**24  # ATen takes one launch, and we take three
 _SPARSE_CELLS = 2**24  # from here on, visiting every row of a table costs more than a sort
 
 
@@ -40,12 +43,25 @@ class ScatterPlan:
     # Segments and counts.
     stable: bool = False  # entries of a row keep their order
     touched_rows_only: bool = False
+    fans: tuple[int, ...] = ()  # how many items of each level make one span of the next
     # Atomics.
     replicas: int = 1
     direct: bool = False  # they go to the result itself, not to an accumulator
     # Whether the measures that pay only on large inputs are taken.
     large: bool = True
     tune: bool = True
+
+
+@dataclass(frozen=True)
+class RadixPlan:
+    passes: int
+    digit_bits: int
+    tile: int
+
+    @property
+    def reach(self) -> int:
+        """The most rows that it tells apart."""
+        return int(2 ** (self.passes * self.digit_bits))
 
 
 def plan_scatters(
@@ -94,6 +110,14 @@ def plan_in_place(
     return None
 
 
+def plan_bags(problem: ScatterProblem, target: Target, settings: Settings) -> ScatterPlan | Refusal:
+    """With no spans: ATen does not share out a long bag either."""
+    if problem.entries * problem.width < _BAG_ELEMENTS and not settings.force:
+        return Refusal("it is too small to gain")
+    reason = "its offsets order the entries"
+    return ScatterPlan("segments", reason, target.cores, True, tune=not target.deterministic)
+
+
 def _plan_touched_rows(problem: ScatterProblem, target: Target, settings: Settings) -> ScatterPlan:
     return ScatterPlan(
         "segments",
@@ -101,28 +125,30 @@ def _plan_touched_rows(problem: ScatterProblem, target: Target, settings: Settin
         target.cores,
         stable=True,
         touched_rows_only=True,
+        fans=_span_fans(problem),
         large=_is_large(problem, settings),
         tune=False,
     )
 
 
 def _plan_ordered(problem: ScatterProblem, target: Target, settings: Settings) -> ScatterPlan:
+    stable, large = target.deterministic, _is_large(problem, settings)
     if problem.fetches:
         reason = "each entry must see those before it"
-        return ScatterPlan(problem.fetches, reason, target.cores, stable=target.deterministic)
+        return ScatterPlan(problem.fetches, reason, target.cores, stable, large=large)
     if _only_counts(problem):
         reason = "it counts the entries of an ordering"
-        return ScatterPlan("count", reason, target.cores, stable=target.deterministic)
-    large = _is_large(problem, settings)
+        return ScatterPlan("count", reason, target.cores, stable, large=large)
     return ScatterPlan(
         "segments",
         "the order of the sum must repeat"
         if _order_matters(problem, target)
         else "ordering the entries costs less than atomics",
         target.cores,
-        stable=target.deterministic,
+        stable,
+        fans=_span_fans(problem),
         large=large,
-        tune=large and not target.deterministic,
+        tune=large and not stable,
     )
 
 
@@ -164,8 +190,8 @@ def _replicas(problem: ScatterProblem) -> int:
     cells = problem.rows * problem.width
     # Filling and summing them must cost little beside the atomics themselves.
     wanted = min(_CHEAP_REPLICA_CELLS, problem.entries * min(problem.width, 4) // 4) // cells
-    # A hub in a row of a sector or two holds up its cache slice for long.
-    if 4 <= problem.width <= 16 and problem.entries >= 2**20 and 4 * 4 * cells <= _CACHED_BYTES:
+    # A hub in a row of one sector holds up its cache slice for long.
+    if 4 <= problem.width <= 8 and problem.entries >= 2**20 and 4 * 4 * cells <= _CACHED_BYTES:
         wanted = max(wanted, 4)
     most = 2048 if problem.fixed_output else 4  # workspace must stay in proportion as rows grow
     return floor_pow2(min(wanted, most, problem.entries // (3 * problem.rows)))
@@ -226,12 +252,12 @@ def _segments_time(problem: ScatterProblem, launch: float) -> float:
         return launch
     row_bytes = problem.width * problem.dtype.itemsize
     fetched = max(row_bytes, _SECTOR_BYTES * (1 if problem.rows_contiguous else problem.width))
-    launches = 1 + len(span_fans(problem))
+    launches = 1 + len(_span_fans(problem))
     return launches * launch + problem.entries * max(_SEGMENT_ENTRY, fetched * _BYTE)
 
 
-def span_fans(problem: ScatterProblem) -> tuple[int, ...]:
-    """How many items of each level make one span of the next, so that no row is long to sum."""
+def _span_fans(problem: ScatterProblem) -> tuple[int, ...]:
+    """Enough levels that no row is long to sum."""
     if problem.entries > 4096 or not problem.fixed_entries:
         return 32, 64
     return (32,) if problem.entries > 64 else ()
@@ -245,6 +271,16 @@ def lists_spans(spans: int) -> bool:
 def counter_replicas(problem: ScatterProblem) -> int:
     most = clamp(2**12 // problem.rows, 16, 64) if problem.fixed_output else 4
     return floor_pow2(min(problem.entries // (3 * problem.rows), most))
+
+
+def plan_radix(problem: ScatterProblem) -> RadixPlan:
+    """Digits narrow enough that a tile's keys move in runs, and not one by one."""
+    rows = problem.rows if problem.fixed_output else 4 * problem.rows  # room to grow
+    bits = max((rows - 1).bit_length(), 1)
+    passes = -(-bits // _DIGIT_BITS)
+    digit_bits = max(-(-bits // passes), 5) if problem.fixed_output else _DIGIT_BITS
+    # A sort of few entries waits on its slowest warp, so there the warps take less each.
+    return RadixPlan(passes, digit_bits, 1024 if problem.entries >= 2**19 else 256)
 
 
 def segment_tiles(width: int, itemsize: int, gathers: bool, tune: bool) -> list[Config]:
@@ -263,8 +299,13 @@ def segment_tiles(width: int, itemsize: int, gathers: bool, tune: bool) -> list[
     if gathers:
         shapes = [(2 * _LINE_BYTES, 1), (_LINE_BYTES, 1), (4 * _LINE_BYTES, 2)]
     else:
-        shapes = [(4 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 2), (8 * _LINE_BYTES, 1)]
+        shapes = [(8 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 2)]
     return candidates([tile(*shape) for shape in shapes], tune)
+
+
+def upper_span_tile(width: int) -> Config:
+    """Spans of spans are few, so narrow tiles spread them over more programs."""
+    return segment_tiles(min(width, WARP), 4, gathers=True, tune=False)[0]
 
 
 def matching_tile(problem: ScatterProblem) -> Config:

@@ -1,7 +1,6 @@
 """Sorted segments: each row is summed in registers and stored once, with no atomics."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,14 +10,13 @@ from torch.utils._sympy.functions import FloorDiv
 
 from ..inductor.buffers import emit, stored
 from ..inductor.launch import Decision, Launch, Pointer, Producer
-from ..inductor.sizes import Expr
+from ..inductor.sizes import Expr, estimate
+from .groups import Groups
 from .hoisting import Hoister
 from .operands import Operands
 from .ordering import Ordering
-from .plan import ScatterPlan, lists_spans, segment_tiles, span_fans
-from .spans import Spans, tile_count
-
-Load = Callable[..., Any]
+from .plan import ScatterPlan, lists_spans, segment_tiles, upper_span_tile
+from .spans import Load, Spans
 
 
 class Sorted:
@@ -29,10 +27,12 @@ class Sorted:
         self._spans: dict[int, Spans] = {}
 
     def spans_inside_rows(self, operands: Operands, length: int) -> Spans:
+        row_at = self.ordering.row_at or (lambda at: operands.row(self.ordering.entry(at)))
+
         def span_in(span: Expr) -> Any:
-            ends = (self.ordering.entry(span * length + offset) for offset in (0, length - 1))
+            ends = (row_at(span * length + offset) for offset in (0, length - 1))
             number, none = ops.index_expr(span, torch.int64), ops.constant(-1, torch.int64)
-            return ops.where(ops.eq(*map(operands.row, ends)), number, none)
+            return ops.where(ops.eq(*ends), number, none)
 
         spans = Spans.among(FloorDiv(operands.entries, length), span_in)
         if not lists_spans(operands.site.problem.entries // length):
@@ -47,24 +47,27 @@ def sum_segments(
 ) -> ir.TensorBox:
     """The scatter's result: a new tensor, or `table` updated in place."""
     ordering, reduction = shared.ordering, operands.reduction
-    problem, width = operands.site.problem, operands.width
+    width = operands.width
+    groups = Groups.of(operands) if plan.large else Groups(1, width)
+    message = groups.split(operands.message)
 
-    def unsorted_message(position: Expr, column: Expr) -> Any:
-        return operands.message(ordering.entry(position), column)
+    def unsorted_message(position: Expr, group: Expr, within: Expr) -> Any:
+        return message(ordering.entry(position), group, within)
 
-    hoisted = shared.hoister.sorted_message(operands) if plan.large and width != 1 else None
-    levels = [Producer(hoisted or unsorted_message, [operands.entries, width], reduction.dtype)]
-    itemsize = _narrowest_itemsize(levels[0], operands)
-    tiles = segment_tiles(problem.width, itemsize, hoisted is not None, plan.tune)
-    fans = span_fans(problem)
-    for level, fan in enumerate(fans):
-        spans = shared.spans_inside_rows(operands, math.prod(fans[: level + 1]))
-        tile = (
-            tiles[0]
-            if level == 0
-            else segment_tiles(min(problem.width, 32), 4, True, tune=False)[0]
-        )
-        levels.append(spans.totals(levels[-1], fan, reduction, tile, plan.cores, operands.device))
+    def level(item: Load, count: Expr) -> Producer:
+        return Producer(item, [count, groups.count, groups.width], reduction.dtype)
+
+    hoists = plan.large and width != 1
+    hoisted = shared.hoister.sorted_message(operands, groups) if hoists else None
+    item: Load = hoisted or unsorted_message
+    levels = [level(item, operands.entries)]
+    itemsize, group_width = _narrowest_itemsize(levels[0], operands), estimate(groups.width)
+    tiles = segment_tiles(group_width, itemsize, hoisted is not None, plan.tune)
+    for number, fan in enumerate(plan.fans):
+        spans = shared.spans_inside_rows(operands, math.prod(plan.fans[: number + 1]))
+        tile = upper_span_tile(group_width) if number else tiles[0]
+        item = groups.split(spans.totals(item, groups, fan, operands, tile, plan.cores))
+        levels.append(level(item, spans.room))
 
     def by_segment(load: Load) -> Producer:
         return Producer(load, [ordering.segments], torch.int64)
@@ -76,18 +79,19 @@ def sum_segments(
         "levels": levels,
     }
     destination: dict[str, Any]
-    if ordering.row is None:
-        destination = {"results": [operands.layout()], "space": operands.space()}
-    else:
-        producers["row_of"] = by_segment(ordering.row)
+    if ordering.touched_rows_only and ordering.row_at:
+        producers["row_of"] = by_segment(ordering.row_at)
         destination = {"updates": {"table": Pointer(table, operands.offsets_in(table))}}
+    else:
+        destination = {"results": [operands.layout()], "space": operands.space()}
     launch = Launch(
         "sorted_segments",
         configs=lambda _: tiles,
-        programs=lambda tile: tile_count(ordering.segments, width, tile),
-        sizes={"segments": ordering.segments, "width": width},
+        programs=lambda tile: groups.tile_count(ordering.segments, tile),
+        sizes={"segments": ordering.segments, **groups.sizes},
         options={
-            "fans": fans,
+            "fans": plan.fans,
+            "grouped": groups.count != 1,
             "in_place": table is not None,
             "gathers": hoisted is not None,
             # Deeper unrolling speeds up the longest rows, if it costs no registers.

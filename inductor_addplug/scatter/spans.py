@@ -8,11 +8,14 @@ import sympy
 import torch
 from torch._inductor.virtualized import ops
 
-from ..inductor.buffers import emit, filled, reader
+from ..inductor.buffers import by_row, emit, filled, reader
 from ..inductor.launch import Launch, Pointer, Producer, dense_layout
 from ..inductor.sizes import Expr, ceil_div, fits_int32
 from ..tiles import Config
-from .reduction import Reduction
+from .groups import Groups
+from .operands import Operands
+
+Load = Callable[..., Any]
 
 _PROGRAMS_PER_CORE = 32  # the most that a core holds at once
 
@@ -52,25 +55,26 @@ class Spans:
 
     def totals(
         self,
-        items: Producer,
+        item: Load,
+        groups: Groups,
         fan: int,
-        reduction: Reduction,
+        operands: Operands,
         tile: Config,
         cores: int,
-        device: torch.device,
-    ) -> Producer:
+    ) -> Callable[[Expr, Expr], Any]:
         """Totals of `fan` items each, by span and column. Those of other spans stay unset."""
-        width = items.extents[1]
+        reduction, device, width = operands.reduction, operands.device, groups.count * groups.width
+        items = Producer(item, [self.room * fan, groups.count, groups.width], reduction.dtype)
         # The items of a span are loaded together. Plain ones are cheap to keep in flight.
         unroll = min(fan, 8 if items.body.indirect_vars else 16)
         launch = Launch(
             "span_totals",
             configs=lambda _: [tile],
             programs=lambda tile: sympy.Min(
-                tile_count(self.count, width, tile), _PROGRAMS_PER_CORE * cores
+                groups.tile_count(self.count, tile), _PROGRAMS_PER_CORE * cores
             ),
-            sizes={"width": width, "FAN": fan},
-            options={"unroll": unroll},
+            sizes={**groups.sizes, "FAN": fan},
+            options={"unroll": unroll, "grouped": groups.count != 1},
             producers={
                 "item": items,
                 "span_in": Producer(self.span_in, [self.room], torch.int64),
@@ -80,10 +84,4 @@ class Spans:
             arrays={"totals": dense_layout(device, reduction.dtype, [self.room * width])},
             aligned=[width],
         )
-        total = reader(*emit(launch, device))
-        extents = self.room, width
-        return Producer(lambda span, column: total(span * width + column), extents, reduction.dtype)
-
-
-def tile_count(rows: Expr, width: Expr, tile: Config) -> Expr:
-    return ceil_div(rows, tile["ROWS"]) * ceil_div(width, tile["COLUMNS"])
+        return by_row(emit(launch, device)[0], width)

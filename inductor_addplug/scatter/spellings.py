@@ -32,14 +32,16 @@ def read(node: Node) -> ScatterSite | Refusal:
     output, given = value(node.args[0]), arguments(node)
     tensors = [value(n) for n in node.all_input_nodes if isinstance(value(n), torch.Tensor)]
     if given.get("sparse"):
-        return Refusal("the gradient is sparse")
+        return Refusal("the gradient is sparse; sparse=False gives a dense one, which we take")
     if output.dtype not in DTYPES:
-        return Refusal(f"{output.dtype} is not supported")
+        return Refusal(f"{output.dtype} is not supported; scatter in a plain float or integer type")
     if any(tensor.device != output.device for tensor in tensors):
-        return Refusal("its operands are on different devices")
+        return Refusal("its operands are on different devices; move the index to the data's device")
     combiner = _COMBINERS.get(given.get("reduce", "sum"))
     if combiner is None or (combiner == "mean" and output.dtype == torch.bool):
-        return Refusal(f"the reduction {given['reduce']!r} is not supported")
+        return Refusal(
+            f"the reduction {given['reduce']!r} is not supported; sum, mean, amax and amin are"
+        )
     reduction = {"combiner": combiner, "include_self": given.get("include_self", True)}
     site = _READERS[node.target](node, given, reduction)
     if isinstance(site, ScatterSite) and site.fetches and (site.is_empty or is_empty(site.shape)):
@@ -63,7 +65,7 @@ def _read_index_add(node: Node, given: dict[str, Any], reduction: Any) -> Scatte
 def _read_index_put(node: Node, given: dict[str, Any], reduction: Any) -> ScatterSite | Refusal:
     indices, values = given["indices"], given["values"]
     if any(i is not None and value(i).dtype in (torch.bool, torch.uint8) for i in indices):
-        return Refusal("it is indexed by a mask")
+        return Refusal("it is indexed by a mask; add torch.where(mask, values, 0), or use integers")
     # Decomposition forgets that these reject negative indices and do not broadcast.
     strict = came_from(node, "index_add", "index_reduce")
     if strict and len(value(indices[-1]).shape) <= 1:

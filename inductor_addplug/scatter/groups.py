@@ -1,0 +1,69 @@
+"""Groups: runs of columns that share a factor, as the features of one attention head do.
+
+In `weight[e, h] * x[src[e], h, c]`, a tile that stays inside one `h` loads the weight once for
+each entry. One that crossed groups would load it for each element.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+from torch._inductor.sizevars import SimplifyIndexing
+from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
+
+from ..inductor.launch import Producer
+from ..inductor.sizes import Expr, ceil_div
+from ..tiles import Config
+from .operands import Operands
+
+_FEWEST_BYTES = 32  # a narrower group would waste part of each sector that it gathers
+
+
+@dataclass(frozen=True)
+class Groups:
+    count: Expr
+    width: Expr
+
+    @classmethod
+    def of(cls, operands: Operands) -> "Groups":
+        """One group of all columns, if no operand is constant over a run of them."""
+        width = operands.width
+        if width.is_number and width > 1:
+            message = Producer(operands.message, [operands.entries, width], operands.dtype)
+            for run in _runs(message.body):
+                if width % run == 0 and run * operands.dtype.itemsize >= _FEWEST_BYTES:
+                    return cls(width // run, run)
+        return cls(1, width)
+
+    @property
+    def sizes(self) -> dict[str, Expr]:
+        return {"groups": self.count, "group_width": self.width}
+
+    def column(self, group: Expr, within: Expr) -> Expr:
+        return within if self.count == 1 else group * self.width + within
+
+    def tile_count(self, rows: Expr, tile: Config) -> Expr:
+        return ceil_div(rows, tile["ROWS"]) * self.count * ceil_div(self.width, tile["COLUMNS"])
+
+    def split(self, load: Callable[[Expr, Expr], Any]) -> Callable[[Expr, Expr, Expr], Any]:
+        """From a function of item and column, to one of item, group and place in the group."""
+
+        def load_in_group(item: Expr, group: Expr, within: Expr) -> Any:
+            extents = (group, self.count), (within, self.width)
+            ranges = {at: sympy.sympify(extent) for at, extent in extents if at.is_Symbol}
+            with V.set_ops_handler(SimplifyIndexing(V.get_ops_handler(), ranges)):
+                return load(item, self.column(group, within))
+
+        return load_in_group
+
+
+def _runs(body: Any) -> Iterator[Expr]:
+    """The numbers by which the body's addresses divide the column."""
+    _, column = body.iter_vars
+    for index in body.indexing_exprs.values():
+        index = V.graph.sizevars.simplify_with_ranges(index, body.var_ranges)
+        for division in sorted(index.atoms(FloorDiv, ModularIndexing), key=str):
+            if division.args[0] == column and division.args[1].is_number:
+                yield division.args[1]

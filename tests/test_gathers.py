@@ -1,0 +1,103 @@
+"""Scatters of gathered rows: attention heads, lazy tables, and what backward keeps."""
+
+import pytest
+import torch
+from harness import DEVICE, check, compare, compilations, picks, plugged, rand, skewed
+
+NODES, EDGES = 6, 70
+
+
+def edges(nodes=NODES, count=EDGES):
+    return picks(nodes, count), skewed(nodes, count)
+
+
+def attend(x, weight, src, dst):
+    return torch.zeros_like(x).index_add(0, dst, weight[..., None] * x[src])
+
+
+def attend_flat(x, weight, src, dst):
+    messages = (weight[..., None] * x[src]).flatten(1)
+    return x.new_zeros(len(x), messages.shape[1]).index_add(0, dst, messages)
+
+
+def attend_stored(x, weight, src, dst):
+    return x.new_zeros(NODES, *x.shape[1:]).index_add(0, dst, weight[..., None] * x)
+
+
+def saved_by(fn, *args):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        plugged(fn)(*args)
+    return saved
+
+
+@pytest.mark.parametrize(
+    ("fn", "rows", "heads", "width", "groups"),
+    [
+        (attend, NODES, 3, 40, 3),
+        (attend, NODES, 2, 72, 2),
+        (attend, NODES, 40, 3, 1),
+        (attend_flat, NODES, 4, 32, 4),
+        (attend_stored, EDGES, 4, 32, 4),
+    ],
+)
+def test_a_weight_for_each_head(fn, rows, heads, width, groups):
+    args = rand(rows, heads, width), rand(EDGES, heads), *edges()
+    run = check(fn, *args, runs="sorted_segments")
+    assert f"groups: tl.constexpr = {groups}\n" in run.code
+
+
+def test_two_scatters_group_one_weight_differently():
+    def fn(x, y, weight, src, dst):
+        return attend(x, weight, src, dst), attend(y, weight[:, :2], src, dst)
+
+    args = rand(NODES, 4, 32), rand(NODES, 2, 64), rand(EDGES, 4), *edges()
+    check(fn, *args, runs="sorted_segments")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_backward_gathers_again_in_place_of_saving(dynamic):
+    args = rand(NODES, 4, 32), rand(EDGES, 4), *edges()
+    check(attend, *args, runs="sorted_segments", grad=True, dynamic=dynamic)
+    x, weight, src, dst = args
+    saved = saved_by(attend, x.requires_grad_(), weight.requires_grad_(), src, dst)
+    assert {t.data_ptr() for t in saved} == {t.data_ptr() for t in args}
+
+
+@pytest.mark.parametrize("table", [lambda x: x, torch.sin], ids=["itself", "derived"])
+def test_an_input_that_forward_overwrites_is_not_gathered_again(table):
+    def fn(x, weight, src, dst):
+        result = attend(table(x), weight, src, dst)
+        x.add_(1)
+        return result
+
+    x, weight, (src, dst) = rand(NODES, 4, 32), rand(EDGES, 4).requires_grad_(), edges()
+    want = table(x)[src].sum(-1)
+    (got,) = torch.autograd.grad(plugged(fn)(x, weight, src, dst).sum(), weight)
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize(
+    ("table", "is_stored"),
+    [(lambda x, y: x * y, True), (lambda x, y: x * y[:, :1], False)],
+    ids=["two tables", "a scale for each row"],
+)
+def test_a_table_is_stored_if_that_halves_the_gathering(table, is_stored):
+    def fn(x, y, src, dst):
+        return x.new_zeros(4, 128).index_add(0, dst, table(x, y)[src])
+
+    args = rand(NODES, 128), rand(NODES, 128), picks(NODES, EDGES), picks(4, EDGES)
+    run = check(fn, *args, runs="sorted_segments")
+    assert (f"{DEVICE}(({NODES}, 128)," in run.code) == is_stored
+
+
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_batches_of_changing_size_compile_twice(repeatable):
+    def fn(x, weight, src, dst):
+        return attend(x, weight, src, dst).relu()
+
+    torch.use_deterministic_algorithms(repeatable)
+    compiled, before = plugged(fn), compilations()
+    for nodes, count in [(3, 20), (5, 31), (8, 64), (7, 3), (4, 100)]:
+        compare(compiled, fn, (rand(nodes, 2, 64), rand(count, 2), *edges(nodes, count)))
+    assert compilations() - before == 2
