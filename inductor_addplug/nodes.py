@@ -1,6 +1,7 @@
 """Reading the nodes of an ATen graph."""
 
 import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -46,6 +47,11 @@ def is_view(node: Node) -> bool:
     return node.target in _VIEWS
 
 
+def fuses(node: Node) -> bool:
+    """Whether Inductor computes the node's tensor lazily, inside whatever reads it."""
+    return isinstance(node.meta.get("val"), torch.Tensor) and (is_view(node) or is_pointwise(node))
+
+
 def viewed(node: Node) -> Node:
     """The node that made the storage which this one views."""
     while is_view(node) and _storage(node.args[0]) == _storage(node):
@@ -72,10 +78,16 @@ def accumulator_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point else torch.int32
 
 
-def ancestors(node: Node) -> set[Node]:
-    found, pending = set(), [node]
+def reached(starts: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """The starts, and every node to which steps lead from them."""
+    found = dict.fromkeys(starts)
+    pending = list(found)
     while pending:
-        fresh = [source for source in pending.pop().all_input_nodes if source not in found]
-        found.update(fresh)
+        fresh = dict.fromkeys(node for node in step(pending.pop()) if node not in found)
+        found |= fresh
         pending += fresh
-    return found
+    return list(found)
+
+
+def ancestors(node: Node) -> set[Node]:
+    return set(reached(node.all_input_nodes, lambda source: source.all_input_nodes))

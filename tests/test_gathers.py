@@ -47,6 +47,18 @@ def test_a_weight_for_each_head(fn, rows, heads, width, groups):
     assert f"groups: tl.constexpr = {groups}\n" in run.code
 
 
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.bfloat16, 24), (torch.float32, 45), (torch.float64, 4)], ids=str
+)
+def test_a_sum_over_each_head_shares_the_gather(dtype, width):
+    def fn(x, y, src, dst):
+        rows = x[src]
+        return torch.zeros_like(x).index_add(0, dst, rows), (rows * y[dst].exp()).sum(-1)
+
+    args = (rand(NODES, 3, width, dtype=dtype) for _ in range(2))
+    check(fn, *args, *edges(), runs="gathered_sums")
+
+
 def test_two_scatters_group_one_weight_differently():
     def fn(x, y, weight, src, dst):
         return attend(x, weight, src, dst), attend(y, weight[:, :2], src, dst)
@@ -58,7 +70,8 @@ def test_two_scatters_group_one_weight_differently():
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_backward_gathers_again_in_place_of_saving(dynamic):
     args = rand(NODES, 4, 32), rand(EDGES, 4), *edges()
-    check(attend, *args, runs="sorted_segments", grad=True, dynamic=dynamic)
+    run = check(attend, *args, runs="sorted_segments", grad=True, dynamic=dynamic)
+    assert "gathered_sums" in run.templates or dynamic  # it needs heads of a fixed width
     x, weight, src, dst = args
     saved = saved_by(attend, x.requires_grad_(), weight.requires_grad_(), src, dst)
     assert {t.data_ptr() for t in saved} == {t.data_ptr() for t in args}

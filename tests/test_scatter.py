@@ -306,3 +306,11 @@ def test_a_copy_of_a_large_table_is_updated_only_where_it_is_hit(monkeypatch):
     table, rows = rand(500, 24, dtype=torch.bfloat16), rand(20, 24, dtype=torch.bfloat16)
     run = check(add_rows, table, skewed(500, 20), rows, runs="sorted_segments")
     assert "sort_keys" in run.templates
+
+
+def test_more_programs_than_a_grid_holds():
+    def fn(base, index, value):
+        return base.index_add(0, index.expand(2**40), value.expand(2**40))
+
+    with pytest.raises(RuntimeError, match=r"2\^31 programs"):
+        plugged(fn)(rand(9), picks(9, 1), rand(1))

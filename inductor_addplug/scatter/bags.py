@@ -26,7 +26,7 @@ def sum_gradient(given: Mapping[str, Any]) -> Tensors:
     (bags, width), (lookups,) = grad.get_size(), indices.get_size()
     dtype, device = accumulator_type(grad.get_dtype()), grad.get_device()
     # The forward's own map from lookups to bags is not filled in on every device.
-    bag_of = reader(bag_of_each_lookup(given))
+    bag_of = reader(given["offset2bag"] if device.type == "cuda" else bag_of_each_lookup(given))
     read_grad, read_index, read_size = map(reader, (grad, indices, given["bag_size"]))
     read_weight = None if weights is None else reader(weights)
     read_uses = reader(_uses(indices)) if given["scale_grad_by_freq"] else None

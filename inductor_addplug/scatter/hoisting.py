@@ -21,8 +21,6 @@ from ..inductor.buffers import pointwise, reader, stored
 from ..inductor.launch import freeze_reads
 from ..inductor.sizes import Expr, fits_int32
 from .groups import Groups
-from .operands import Operands
-from .ordering import Ordering
 
 _AXES = sympy.symbols("hoisted_entry hoisted_group hoisted_column", integer=True, nonnegative=True)
 _ENTRY, _GROUP, _COLUMN = _AXES
@@ -47,18 +45,20 @@ class _OpaqueError(Exception):
 class Hoister(DefaultHandler):
     """Traces the messages of one ordering. Equal computations become the same step."""
 
-    def __init__(self, ordering: Ordering) -> None:
-        self.ordering = ordering
+    def __init__(self, entry_at: Callable[[Expr], Expr] = lambda position: position) -> None:
+        self.entry_at = entry_at
         self.steps: dict[Hashable, _Step] = {}
         self.gathers: dict[sympy.Symbol, _Step] = {}
         self.arrays: dict[tuple[_Step, Expr], Callable[..., Any]] = {}
 
-    def sorted_message(self, operands: Operands, groups: Groups) -> Callable[..., Any] | None:
+    def hoist(
+        self, load: Callable[[Expr, Expr], Any], entries: Expr, groups: Groups, device: torch.device
+    ) -> Callable[[Expr, Expr, Expr], Any] | None:
         """The message by position, group and column in it, or None if it gathers no rows."""
-        freeze_reads(operands.message, [operands.entries, operands.width])
+        freeze_reads(load, [entries, groups.count * groups.width])
         try:
             with V.set_ops_handler(self):
-                root = OpsWrapper._unwrap(groups.split(operands.message)(*_AXES))
+                root = OpsWrapper._unwrap(groups.split(load)(*_AXES))
         except _OpaqueError:
             return None
         frontier = self._frontier(root)
@@ -66,10 +66,10 @@ class Hoister(DefaultHandler):
             return None
         arrays = {}
         for step in frontier:
-            key = step, groups.count if _GROUP in step.axes else 1
-            if key not in self.arrays:
-                self.arrays[key] = reader(self._store(*key, operands))
-            arrays[step] = self.arrays[key]
+            count = groups.count if _GROUP in step.axes else 1
+            if (step, count) not in self.arrays:
+                self.arrays[step, count] = reader(self._store(step, [entries, count], device))
+            arrays[step] = self.arrays[step, count]
 
         def message(position: Expr, group: Expr, column: Expr) -> Any:
             known = {
@@ -120,7 +120,7 @@ class Hoister(DefaultHandler):
                 seen |= dict.fromkeys(step.inputs)
         return [step for step in seen if _ENTRY in step.axes and _COLUMN not in step.axes]
 
-    def _store(self, step: _Step, groups: Expr, operands: Operands) -> Any:
+    def _store(self, step: _Step, extents: list[Expr], device: torch.device) -> Any:
         is_gather = step.op == "indirect_indexing"
         dtype = torch.int32 if is_gather and fits_int32([step.args[1]]) else step.dtype
 
@@ -128,14 +128,14 @@ class Hoister(DefaultHandler):
             value = self._replay(step, position, {_GROUP: group}, {})
             return ops.index_expr(value, dtype) if is_gather else value
 
-        return stored(pointwise(load, [operands.entries, groups], dtype, operands.device))
+        return stored(pointwise(load, extents, dtype, device))
 
     def _replay(
         self, root: _Step, position: Expr, places: dict[Any, Expr], known: dict[_Step, Any]
     ) -> Any:
         def place(symbol: sympy.Symbol) -> Expr:
             if symbol == _ENTRY and _ENTRY not in places:
-                places[_ENTRY] = self.ordering.entry(position)
+                places[_ENTRY] = self.entry_at(position)
             return (
                 run(self.gathers[symbol]) if symbol in self.gathers else places.get(symbol, symbol)
             )

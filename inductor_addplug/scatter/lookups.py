@@ -10,7 +10,7 @@ from torch._inductor.virtualized import ops
 from torch.fx import Node
 
 from .. import report
-from ..inductor.buffers import counting, pointwise, reader, stored
+from ..inductor.buffers import counting, pointwise, reader
 from ..inductor.sizes import Expr, is_empty
 from ..inductor.twins import Lowered, retarget
 from ..nodes import FLOAT_DTYPES, arguments, value
@@ -89,22 +89,24 @@ def _lower(site: ScatterSite, plan: ScatterPlan, given: Any, lowered: Lowered) -
 
     def length(bag: Expr) -> Any:
         first, end = begin(bag), begin(bag + 1)
-        zero = ops.constant(0, torch.int64)
-        is_anchored = ops.logical_or(
-            ops.eq(first, zero), ops.gt(ops.index_expr(bag, torch.int64), zero)
-        )
+        zero, last = ops.constant(0, torch.int64), ops.index_expr(lookups, torch.int64)
+        is_later = ops.gt(ops.index_expr(bag, torch.int64), zero)
+        checks = [
+            ops.where(is_later, ops.ge(first, zero), ops.eq(first, zero)),
+            ops.le(first, end),
+            ops.le(end, last),
+        ]
         ops.device_assert_async(
-            ops.logical_and(is_anchored, ops.le(first, end)),
+            functools.reduce(ops.logical_and, checks),
             "embedding_bag: the offsets must start at 0, ascend, and lie within the indices",
         )
         return ops.sub(end, first)
 
-    lengths = reader(stored(pointwise(length, offsets.get_size(), torch.int64, device)))
-    ordering = Ordering(counting(lookups, device), operands.rows, begin, lengths)
+    ordering = Ordering(counting(lookups, device), operands.rows, begin, length)
     sums = sum_segments(operands, plan, Sorted(ordering))
 
     # What ATen's backward wants to know. Each device has its own shapes for these.
-    loads = reader(tensors.indices[0]), lengths, lambda _: ops.constant(0, torch.int64)
+    loads = reader(tensors.indices[0]), length, lambda _: ops.constant(0, torch.int64)
     return [sums, *map(_shaped_like, extras, loads)]
 
 

@@ -20,6 +20,7 @@ from ..report import Refusal
 from ..settings import Settings
 from ..target import Target
 from . import atomics, fetching, segments
+from .head_sums import claim_head_sums
 from .matching import sum_by_matching
 from .operands import Operands
 from .ordering import order_by_counting, order_stably
@@ -27,7 +28,7 @@ from .plan import ScatterPlan, plan_in_place, plan_scatters
 from .problem import ScatterSite, Tensors
 from .segments import Sorted
 from .spellings import read
-from .tables import store_costly_tables
+from .tables import expanding_gathers, store_costly_tables
 
 # For each graph being lowered, the ordering of one index.
 Shared = WeakKeyDictionary[Any, Sorted]
@@ -49,7 +50,9 @@ def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
         else:
             groups[site.destinations].append(site)
 
-    store_costly_tables(site.node for sites in groups.values() for site in sites)
+    gathers = list(expanding_gathers(site.node for sites in groups.values() for site in sites))
+    claim_head_sums(gathers, target, settings)
+    store_costly_tables(gathers)
     for sites in groups.values():
         shared: Shared = WeakKeyDictionary()
         plans = plan_scatters([site.problem for site in sites], target, settings)

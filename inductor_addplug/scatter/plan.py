@@ -265,7 +265,7 @@ def _span_fans(problem: ScatterProblem) -> tuple[int, ...]:
 
 def lists_spans(spans: int) -> bool:
     """Whether starting a program for every span would cost more than two further launches."""
-    return spans >= 2**13
+    return spans >= 2**15
 
 
 def counter_replicas(problem: ScatterProblem) -> int:
@@ -301,6 +301,25 @@ def segment_tiles(width: int, itemsize: int, gathers: bool, tune: bool) -> list[
     else:
         shapes = [(8 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 2)]
     return candidates([tile(*shape) for shape in shapes], tune)
+
+
+def head_sum_tiles(
+    entries: int, heads: int, width: int, itemsize: int, target: Target, settings: Settings
+) -> list[Config]:
+    """None where stock's reduction does as well: with one head, or tables that stay cached."""
+    is_large = settings.force or entries * heads * width >= 2**26
+    if not is_large or heads < 2 or not _SECTOR_BYTES <= width * itemsize <= 8 * _LINE_BYTES:
+        return []
+
+    def tile(row_bytes: int, rows_a_lane: int, warps: int) -> Config:
+        # Few lanes to a row make its sum take few shuffles.
+        columns = min(ceil_pow2(width), row_bytes // itemsize)
+        lanes = max(columns // min(VECTOR_BYTES // itemsize, width & -width), 1)
+        rows = rows_a_lane * max(warps * WARP // lanes, 1)
+        return {"ROWS": rows, "COLUMNS": columns, "num_warps": warps}
+
+    tiles = [tile(_LINE_BYTES, 2, 4), tile(_LINE_BYTES // 2, 1, 4), tile(_LINE_BYTES, 4, 2)]
+    return candidates(tiles, not target.deterministic)
 
 
 def upper_span_tile(width: int) -> Config:

@@ -23,7 +23,7 @@ class Sorted:
     """An ordering, and what the scatters that share it have derived from it."""
 
     def __init__(self, ordering: Ordering) -> None:
-        self.ordering, self.hoister = ordering, Hoister(ordering)
+        self.ordering, self.hoister = ordering, Hoister(ordering.entry)
         self._spans: dict[int, Spans] = {}
 
     def spans_inside_rows(self, operands: Operands, length: int) -> Spans:
@@ -57,8 +57,9 @@ def sum_segments(
     def level(item: Load, count: Expr) -> Producer:
         return Producer(item, [count, groups.count, groups.width], reduction.dtype)
 
-    hoists = plan.large and width != 1
-    hoisted = shared.hoister.sorted_message(operands, groups) if hoists else None
+    hoisted = None
+    if plan.large and width != 1:
+        hoisted = shared.hoister.hoist(operands.message, operands.entries, groups, operands.device)
     item: Load = hoisted or unsorted_message
     levels = [level(item, operands.entries)]
     itemsize, group_width = _narrowest_itemsize(levels[0], operands), estimate(groups.width)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ..inductor.sizes import estimate, estimate_product
 from ..inductor.twins import Lowered, retarget
-from ..nodes import is_pointwise, is_view, value, viewed
+from ..nodes import fuses, is_pointwise, is_view, reached, value, viewed
 from .spellings import is_scatter
 
 aten = torch.ops.aten
@@ -22,9 +22,9 @@ _MASKS = (torch.bool, torch.uint8)
 _CHEAP_OPERATIONS = 10
 
 
-def store_costly_tables(scatters: Iterable[Node]) -> None:
+def store_costly_tables(gathers: Iterable[Node]) -> None:
     """Stock computes a lazy table anew for each entry that gathers from it."""
-    for gather in _expanding_gathers(scatters):
+    for gather in gathers:
         lower = functools.partial(_lower_gather, gather.target, gather.args, gather.kwargs)
         retarget(gather, lower)
 
@@ -39,26 +39,19 @@ def recompute_in_backward(scatters: Iterable[Node]) -> None:
             if reader is not copy:
                 reader.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     bases = [viewed(node.args[0]) for node in scatters]
-    gathers = [node for node in _expanding_gathers(scatters) if _is_always_fused(node)]
+    gathers = [node for node in expanding_gathers(scatters) if _is_always_fused(node)]
     for node in [*gathers, *(base for base in bases if base.target is aten.full.default)]:
         node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
 
 
-def _expanding_gathers(scatters: Iterable[Node]) -> Iterator[Node]:
+def expanding_gathers(scatters: Iterable[Node]) -> Iterator[Node]:
     """The gathers that fuse into these scatters, and read each element twice on average."""
-    pending = [source for node in scatters for source in node.all_input_nodes]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node in seen or not isinstance(node.meta.get("val"), torch.Tensor):
-            continue
-        seen.add(node)
+    operands = (source for node in scatters for source in node.all_input_nodes)
+    for node in reached(operands, lambda node: node.all_input_nodes if fuses(node) else ()):
         if node.target in _GATHERS:
             is_masked = any(value(n).dtype in _MASKS for n in node.all_input_nodes[1:])
             if _elements(node) >= 2 * _elements(node.args[0]) and not is_masked:
                 yield node
-        elif is_view(node) or is_pointwise(node):
-            pending += node.all_input_nodes
 
 
 def _elements(node: Node) -> int:

@@ -1,0 +1,78 @@
+"""Sums over each head of rows that a scatter gathers too: the gradient of attention weights."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch._inductor import ir
+from torch._inductor.virtualized import V, ops
+from torch.fx import Node
+
+from ..inductor.buffers import by_row, emit, pointwise, reader
+from ..inductor.launch import Decision, Launch, Producer, dense_layout
+from ..inductor.sizes import Expr, ceil_div, estimate, unfold
+from ..inductor.twins import Lowered, retarget
+from ..nodes import FLOAT_DTYPES, accumulator_type, arguments, fuses, reached, value
+from ..settings import Settings
+from ..target import Target
+from ..tiles import Config
+from .groups import Groups
+from .hoisting import Hoister
+from .plan import head_sum_tiles
+
+# For each graph being lowered, the indices already checked and narrowed, by their length.
+Hoisters = WeakKeyDictionary[Any, dict[Expr, Hoister]]
+
+
+def claim_head_sums(gathers: Iterable[Node], target: Target, settings: Settings) -> None:
+    hoisters: Hoisters = WeakKeyDictionary()
+    for node in list(_sums_of(gathers)):
+        terms = value(node.args[0])
+        entries, heads, width = terms.shape
+        is_float = terms.dtype in FLOAT_DTYPES and value(node).dtype in FLOAT_DTYPES
+        if is_float and isinstance(heads, int) and isinstance(width, int):
+            shape = estimate(entries), heads, width
+            if tiles := head_sum_tiles(*shape, terms.dtype.itemsize, target, settings):
+                retarget(node, functools.partial(_lower, node, node.args[0], tiles, hoisters))
+
+
+def _sums_of(gathers: Iterable[Node]) -> Iterator[Node]:
+    """Sums along the last of three axes, into which the gathers fuse."""
+    for source in reached(gathers, lambda node: filter(fuses, node.users)):
+        for node in source.users:
+            is_sum = node.target is torch.ops.aten.sum.dim_IntList and value(source).ndim == 3
+            if is_sum and arguments(node)["dim"] in ([2], [-1]):
+                yield node
+
+
+def _lower(
+    node: Node, source: Node, tiles: list[Config], hoisters: Hoisters, lowered: Lowered
+) -> ir.TensorBox:
+    terms, result = lowered(source), value(node)
+    (entries, heads, width), device = terms.get_size(), result.device
+    groups, read, dtype = Groups(heads, width), reader(terms), accumulator_type(result.dtype)
+
+    def term(entry: Expr, column: Expr) -> Any:
+        return ops.to_dtype(read(entry, *unfold(column, [heads, width])), dtype)
+
+    hoister = hoisters.setdefault(V.graph, defaultdict(Hoister))[entries]
+    hoisted = hoister.hoist(term, entries, groups, device) or groups.split(term)
+    launch = Launch(
+        "gathered_sums",
+        configs=lambda _: tiles,
+        programs=lambda tile: heads * ceil_div(entries, tile["ROWS"]),
+        sizes={"entries": entries, "group_width": width},
+        producers={"term": Producer(hoisted, [entries, heads, width], dtype)},
+        arrays={"sums": dense_layout(device, dtype, [heads * entries])},
+        decisions=[Decision(node, "it shares its gather with a scatter")],
+    )
+    total = by_row(emit(launch, device)[0], entries)
+    return pointwise(
+        lambda entry, head, *_: ops.to_dtype(total(head, entry), result.dtype),
+        ir.convert_shape_to_inductor(result.shape),
+        result.dtype,
+        device,
+    )
