@@ -28,7 +28,8 @@ def verify(program, **options):
             with _dividing_in_float64():
                 exact = observe(fn, exact_copies(args), program.grad)
             for ours, theirs in zip(got[0], eager[0], strict=True):
-                assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+                kinds = [(tensor.dtype, tensor.shape) for tensor in (ours, theirs)]
+                assert kinds[0] == kinds[1], kinds
             results = ([*outputs, *rest] for outputs, rest in (got, eager, exact))
             for number, triple in enumerate(zip(*results, strict=True)):
                 _judge(*triple, program.dtype, f"call {call}, result {number}")

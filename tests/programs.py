@@ -123,7 +123,8 @@ class Draft:
         """A size for each call. Dynamo specialises on 1, so that stays."""
         options = self.pick([SMALL, EDGES, SMALL, EDGES, LONG])
         size = self.pick([n for n in options if n <= room] or SMALL[:3])
-        return size, size + (self.pick([8, 0, 1, 16]) if self.dynamic and size > 1 else 0)
+        later = [size + 8, size, size + 1, size + 16, min(5 * size, 2 * room + 2), size // 3 + 2]
+        return size, self.pick(later) if self.dynamic and size > 1 else size
 
     def shapes(self, name):
         return tuple(tuple(scope[name].shape) for scope in self.scopes)
@@ -169,7 +170,7 @@ class Draft:
         line = f"{name} = {step.format_map(slots)}"
         is_rounded = any(other in line for other in self.rounded)
         is_indexed = {"rows", "entries"} & vars(slots).keys()
-        is_slow = is_indexed and self.scopes[1][x].numel() > 4 * self.most_scattered
+        is_slow = is_indexed and max(map(math.prod, slots.shapes)) > 4 * self.most_scattered
         with contextlib.suppress(RuntimeError, IndexError, TypeError, ValueError):
             # Rounding may break a tie either way.
             if not is_slow and not (is_rounded and step in TIE_BREAKING):
@@ -316,7 +317,7 @@ def programs(draw, most_steps=5):
     def sometimes(one_in):
         return _pick(draw, range(one_in)) == one_in - 1
 
-    dtype = _pick(draw, [*DTYPES[:4], *DTYPES[:3], *DTYPES])
+    dtype = _pick(draw, [*DTYPES[:4], *DTYPES[:3], *DTYPES, "bool"])
     grad, dynamic, force = "float" in dtype and sometimes(2), sometimes(4), not sometimes(6)
     draft = Draft(draw, dynamic, special=not grad and sometimes(3), force=force)
     sizes, most = [], MOST_ELEMENTS if sometimes(6) else draft.most_scattered
@@ -336,9 +337,12 @@ def programs(draw, most_steps=5):
 
     results = [f"t{number}" for number in range(len(draft.lines))]
     unread = [name for n, name in enumerate(results) if name not in "".join(draft.lines[n + 1 :])]
+    outputs = dict.fromkeys([*unread, draft.pick(results[::-1])])
+    # Torch itself returns the wrong view of an input that overlaps an updated one.
+    copy = ".clone()" if any(one.overlaps for one in draft.inputs) else ""
     return Program(
         tuple(draft.lines),
-        tuple(dict.fromkeys([*unread, draft.pick(results[::-1])])),
+        tuple(name + copy for name in outputs),
         tuple(draft.inputs),
         dtype,
         grad,

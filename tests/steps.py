@@ -53,6 +53,9 @@ GATHERS = [
     "F.embedding({src}, {x}.movedim({d}, 0).flatten(1), 0 if {switch} else None)",
     "F.embedding_bag({src}, {x}.movedim({d}, 0).flatten(1), {offsets}, mode='sum', "
     "per_sample_weights={edge} if {switch} else None, padding_idx=0 if {other_switch} else None)",
+    "F.embedding_bag({src}, {x}.movedim({d}, 0).flatten(1), F.pad({offsets}, (0, 1), "
+    "value={src}.size(0)), mode='sum', include_last_offset=True)",
+    "F.embedding_bag(torch.stack([{src}, {dst}], 1), {x}.movedim({d}, 0).flatten(1), mode='sum')",
     _bag_mean := "F.embedding_bag({src}, {x}.movedim({d}, 0).flatten(1), {offsets}, mode='mean', "
     "padding_idx=0 if {switch} else None)",
     _bag_max := "F.embedding_bag({src}, {x}.movedim({d}, 0).flatten(1), {offsets}, mode='max')",
@@ -76,6 +79,7 @@ GRAPHS = [
     "{y}.index_add({d}, {dst}, {x}[{at}{src}] * {weight}[{at}{dst}] * {weight}[{at}{src}])",
     "{y}.index_add({d}, {src}, {x}[{at}{dst}]) + {x}.index_add({d}, {dst}, {y}[{at}{src}])",
     "{x}.index_add({d}, {dst}, {values} * ({x}[{at}{src}] * {y}[{at}{dst}]).sum(-1, True))",
+    "torch.zeros_like({x}).index_add({d}, {dst}, {x}[{at}{src}] * {values}[..., :1])",
     _neighbour_mean := "torch.zeros_like({x}).index_add({d}, {dst}, {x}[{at}{src}]) / "
     "{x}.new_zeros({x}.size({d})).index_add(0, {dst}, torch.ones_like({edge}))"
     ".clamp(min=1).view({along})",

@@ -30,9 +30,9 @@ def read(node: Node) -> ScanSite | Refusal:
     if node.target is associative_scan_op:
         inputs, axis = tuple(map(value, node.args[1])), 0
         if any(isinstance(value(extra), torch.Tensor) for extra in node.args[2]):
-            return Refusal("its combine function closes over a tensor")
+            return Refusal("its combine function closes over a tensor; scan that tensor too")
         if len({str(tensor.shape) for tensor in inputs}) > 1:
-            return Refusal("its inputs differ in shape")
+            return Refusal("its inputs differ in shape; expand them to one")
     else:
         inputs = tuple(t for t in map(value, node.args) if isinstance(t, torch.Tensor))
         axis = arguments(node)["dim"] % max(inputs[0].ndim, 1)
