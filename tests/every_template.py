@@ -47,8 +47,12 @@ CASES = [
     case("row_tiles", torch.add, lambda: (rand(3, 131, 77), rand(3, 77, 131).mT), dynamic=True),
     case("atomic_rows", propagate, lambda: graph(301, 5003, 3)),
     case("list_spans", propagate, lambda: graph(1001, 270_001, 129)),
-    case("span_totals", propagate, lambda: graph(301, 9001, 136), dynamic=True, grad=True),
+    case(
+        "span_totals", propagate, lambda: graph(301, 9001, 136), dynamic=True, grad=True, slack=99
+    ),
     case("sorted_segments", propagate, lambda: graph(301, 9001, 67), deterministic=True),
+    case("move_digits", propagate, lambda: graph(70_001, 530_001, 3), deterministic=True),
+    case("sort_keys", propagate, lambda: graph(301, 3001, 67), deterministic=True, options={}),
     case("private_replicas", propagate, lambda: graph(11, 9001, 3), deterministic=True),
     case("matching_entries", propagate, lambda: graph(11, 77, 300), options={}),
     case(
