@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, check, compare, compilations, picks, plugged, rand, skewed
+from harness import (
+    DEVICE,
+    DTYPES,
+    FORCE,
+    check,
+    compare,
+    compilations,
+    picks,
+    plugged,
+    rand,
+    skewed,
+)
 
 from inductor_addplug import ops
 
@@ -314,3 +325,15 @@ def test_more_programs_than_a_grid_holds():
 
     with pytest.raises(RuntimeError, match=r"2\^31 programs"):
         plugged(fn)(rand(9), picks(9, 1), rand(1))
+
+
+@pytest.mark.parametrize("options", [FORCE, {}, {**FORCE, "addplug.disable": "add"}], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (9, 4)], ids=str)
+def test_padding_that_is_fused_with_what_it_pads(shape, options):
+    def fn(base, index, rows):
+        summed = base.index_add(0, index, rows)
+        kept = summed[:, :-1] if shape[1] > 1 else summed
+        return torch.nn.functional.pad(kept, (0, 1), value=5)[:, -shape[1] :] + 1
+
+    args = picks(9, *shape).half(), picks(shape[0], 20), picks(9, 20, shape[1]).half()
+    check(fn, *args, runs="atomic_rows" if options else "matching_entries", options=options)

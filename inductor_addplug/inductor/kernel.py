@@ -13,7 +13,7 @@ import sympy
 import torch
 from torch._inductor.codegen.simd import constant_repr
 from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
-from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.codegen.triton import TritonKernel, TritonKernelOverrides
 from torch._inductor.codegen.triton_utils import should_unwrap_unspec_arg
 from torch._inductor.ops_handler import WrapperHandler
 from torch._inductor.utils import (
@@ -22,7 +22,7 @@ from torch._inductor.utils import (
     triton_type,
     upcast_compute_type,
 )
-from torch._inductor.virtualized import OpsWrapper, V
+from torch._inductor.virtualized import OpsWrapper, V, ops
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.symbol import SymT, symbol_is_type
@@ -45,7 +45,24 @@ class _IndexValues(WrapperHandler):
         return self._inner.indirect_indexing(value, *args, **kwargs)
 
 
-class InliningKernel(TritonKernel):
+class _Overrides(TritonKernelOverrides):
+    @staticmethod
+    def masked(mask: Any, body: Any, other: Any) -> Any:
+        """Torch 2.11 leaves the mask to a load, even one that fusion has replaced by its value."""
+        value = TritonKernelOverrides.masked(mask, body, other)
+        (result,) = body.graph.output_node().args
+        if result.target == "load" and result.args[1] in V.kernel.cse.store_cache:
+            value = ops.where(mask, value, ops.constant(other, value.dtype))
+        return OpsWrapper._unwrap(value)
+
+
+class StockKernel(TritonKernel):
+    """Stock's kernels also fuse buffers that exist only because of our lowerings."""
+
+    overrides = _Overrides
+
+
+class InliningKernel(StockKernel):
     def __init__(self, nodes: Sequence[Any], index_type: torch.dtype, keeps_loads: bool) -> None:
         self.index_type = index_type
         self.eviction = ", eviction_policy='evict_last'" if keeps_loads else ""
@@ -119,20 +136,15 @@ class InliningKernel(TritonKernel):
         return f"{pointer} + tl.full([1, 1], {offset}, INDEX)"
 
     def load(self, name: str, index: sympy.Expr) -> Any:
-        fill = constant_repr(self._load_other or 0)
         if name in self.cse.store_cache:
-            value = self.cse.store_cache[name]
-            if self._load_other is None:
-                return value
-            text = f"tl.where({self._load_mask}, {value}, {fill})"
-            return self.variable(text, value.dtype, value.mask_vars)
+            return self.cse.store_cache[name]
 
         dtype = upcast_compute_type(V.graph.get_dtype(name))
         if should_unwrap_unspec_arg(name):  # a 0-d CPU tensor, passed by value
             text = f"tl.full([1, 1], {self.args.input(name)}, {triton_type(dtype)})"
             return self.variable(text, dtype)
 
-        masks = self._masks(index)
+        masks, fill = self._masks(index), constant_repr(self._load_other or 0)
         guard = f", {conjunction(masks)}, other={fill}" if masks else ""
         text = f"tl.load({self.address(self.args.input(name), index)}{guard}{self.eviction})"
         if dtype != V.graph.get_dtype(name) or dtype == torch.bool:

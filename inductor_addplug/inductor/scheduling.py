@@ -11,6 +11,7 @@ from torch.fx import Node
 from .. import report
 from .buffers import LaunchBuffer
 from .codegen import KernelWriter
+from .kernel import StockKernel
 from .launch import Launch
 from .sizes import fold, product
 
@@ -23,6 +24,8 @@ def origins(nodes: Sequence[Any]) -> list[Node]:
 
 
 class Scheduling(TritonScheduling):
+    kernel_type = StockKernel
+
     def __init__(self, scheduler: Any, frame: Framer) -> None:
         super().__init__(scheduler)
         self.frame = frame

@@ -109,9 +109,7 @@ def order_stably(operands: Operands, plan: ScatterPlan) -> Ordering:
 
     def first(segment: Expr) -> Any:
         is_later = ops.gt(ops.index_expr(segment, torch.int64), ops.constant(0, torch.int64))
-        # Torch 2.11 forgets the mask if the load is fused with its store, as it is for one row.
-        before = ops.masked(is_later, lambda: end(segment - 1), 0)
-        return ops.where(is_later, before, ops.constant(0, torch.int64))
+        return ops.masked(is_later, lambda: end(segment - 1), 0)
 
     def row_at(position: Expr) -> Any:
         return ops.sub(ops.to_dtype(key(position), torch.int64), ops.constant(lowest, torch.int64))
