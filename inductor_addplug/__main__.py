@@ -26,11 +26,41 @@ def model(x: Tensor, offset: Tensor, edges: Tensor, weight: Tensor) -> tuple[Ten
 
 
 def main() -> int:
-    argparse.ArgumentParser(prog="python -m inductor_addplug", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="python -m inductor_addplug", description=__doc__)
+    check = parser.add_subparsers(dest="command").add_parser(
+        "check", help="run every kernel and dtype against the CPU, and time it beside eager"
+    )
+    check.add_argument("--device", choices=("npu", "cuda", "cpu"), help="default: the first found")
+    check.add_argument("--only", default="", metavar="TEXT", help="run the lines that hold TEXT")
+    given = parser.parse_args()
     if problem := complaint():
         sys.exit(problem)
-    if not torch.cuda.is_available():
+    if given.command is None:
+        _interpret_unless(torch.cuda.is_available())
+        return demo()
+
+    present = [
+        kind
+        for kind in ("npu", "cuda")
+        if hasattr(torch, kind) and getattr(torch, kind).is_available()
+    ]
+    device = given.device or [*present, "cpu"][0]
+    _interpret_unless(device != "cpu")
+    from . import npu_backend, selfcheck
+
+    if device == "npu" and (problem := npu_backend.complaint()):
+        sys.exit(problem)
+    if device not in (*present, "cpu"):
+        sys.exit(f"torch finds no {device} device")
+    return 0 if selfcheck.run(torch.device(device), given.only) else 1
+
+
+def _interpret_unless(has_device: bool) -> None:
+    if not has_device:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
+
+
+def demo() -> int:
     if interpreting():
         device, nodes, edges, options = "cpu", 48, 400, {"addplug.force": True}
         print("No GPU is in use: the kernels run in Triton's interpreter, and nothing is timed.\n")

@@ -15,6 +15,7 @@ from . import report
 from .add import is_add
 from .npu import adds, scans, scatters
 from .npu.expressions import CHIP_DTYPES
+from .npu.fusion import DECLINED
 from .report import Refusal
 from .scan import is_scan
 from .settings import Settings
@@ -75,6 +76,7 @@ def _claim_all(graph: Graph, settings: Settings, **families: Any) -> None:
         if node._erased or not isinstance(chip := target_of(_device(node), settings), Ascend):
             continue
         if refusal := _refusal(node, family, settings) or _CLAIMS[family](node, chip, settings):
+            node.meta[DECLINED] = True
             report.record(node, None, refusal.reason)
 
 

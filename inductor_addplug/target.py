@@ -9,6 +9,7 @@ import torch
 from .report import Refusal
 from .settings import Settings, read_settings
 
+DEVICE_TYPES = ("cuda", "npu")  # those that have kernels
 WARP = 32
 VECTOR_BYTES = 16  # the widest access of one thread
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
+from ..add import is_add
 from ..inductor.sizes import estimate_product, is_empty, memory_order
 from ..nodes import is_pointwise, value
 from ..report import Refusal
@@ -30,18 +31,18 @@ def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
     result = value(node)
     if not is_expressible(node):
         return Refusal("an operand is on another device, or of a type that the chip lacks")
-    around = [*_fusing(node, upstream=True), *_fusing(node, upstream=False)]
+    long = [axis for axis in memory_order(result) if not is_one(result.shape[axis])]
+    group = Group(node, {node: range(result.ndim)}, long[:-1], repeating=long[-1:])
+    adds = [near for near in (*group.members, *group.producers) if is_add(near)]
+    around = [*_fusing(adds, upstream=True), *_fusing(adds, upstream=False)]
     if any(map(_reduces, around)):
         return Refusal("it is fused into a reduction")
-    if any(source.target in _PRODUCTS for source in node.all_input_nodes):
+    if any(source.target in _PRODUCTS for add in adds for source in add.all_input_nodes):
         return Refusal("it may be fused into a matrix product")
     if is_empty(result.shape):
         return Refusal("it is empty")
     if not settings.force and estimate_product(result.shape) < _FEWEST_ELEMENTS:
         return Refusal("it is too small to gain")
-
-    long = [axis for axis in memory_order(result) if not is_one(result.shape[axis])]
-    group = Group(node, {node: range(result.ndim)}, long[:-1], repeating=long[-1:])
     if not settings.force and _leaves_work(group, around):
         return Refusal("it is fused with a neighbour that our kernel would leave out")
     job = Job("add_tiles", chip, group.storing(Code("value")))
@@ -54,9 +55,9 @@ def _passes_fusion_on(node: Node) -> bool:
     return is_view or is_pointwise(node) or is_expressible(node)
 
 
-def _fusing(add: Node, upstream: bool) -> Iterator[Node]:
-    """The nodes on one side that only pointwise nodes and views separate from the add."""
-    seen, queue = {add}, [add]
+def _fusing(adds: list[Node], upstream: bool) -> Iterator[Node]:
+    """The nodes on one side that only pointwise nodes and views separate from these."""
+    seen, queue = set(adds), list(adds)
     for node in queue:
         for near in node.all_input_nodes if upstream else node.users:
             if near not in seen and len(seen) < _NEIGHBOURHOOD:

@@ -26,6 +26,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 # More than this on either side would leave too little of the Unified Buffer for a tile.
 _MOST_NEIGHBOURS = 24
+DECLINED = "addplug_declined"  # marks a node that has been left to torch_npu
 
 
 def constant_of(node: Node) -> float | None:
@@ -41,8 +42,10 @@ def _is_counter(node: Node) -> bool:
     )
 
 
-def is_fusable(node: Node) -> bool:
-    """Whether a kernel of ours can work out this node as it reads it."""
+def _is_fusable(node: Node) -> bool:
+    """Whether a kernel of ours may work out this node as it reads it."""
+    if node.meta.get(DECLINED):
+        return False
     return is_expressible(node) or source_dims(node) is not None or read_gather(node) is not None
 
 
@@ -124,7 +127,7 @@ class Group:
         pending = {source for node in inside for source in node.all_input_nodes} - inside
         while pending and len(found) < _MOST_NEIGHBOURS:
             pending.remove(node := max(pending))
-            if is_fusable(node) and all(user in inside or user in found for user in node.users):
+            if _is_fusable(node) and all(user in inside or user in found for user in node.users):
                 found.add(node)
                 pending |= set(node.all_input_nodes) - inside
         return found

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from ..target import Ascend
 from ..tiles import ceil_pow2, clamp, floor_pow2
 from .accesses import Access, Block
@@ -12,6 +14,7 @@ from .job import ROW_BYTES
 
 _FEWEST_ELEMENTS = 1024  # a tile is not cut below this just to occupy more cores
 _RESERVED_BYTES = 16 * 1024  # of the Unified Buffer: for scalars, indices and single rows
+_TURNED_SIDE = 32  # a whole block of the narrowest type
 _NO_AXIS = -1
 
 
@@ -44,14 +47,33 @@ class Nest:
         return math.prod(loop.extent for loop in self.outer) * self.row_tiles * self.column_tiles
 
 
-def capacity(chip: Ascend, blocks: Sequence[Block], states: int, column: int | None = None) -> int:
+def is_turned(access: Access, rows: Loop | None, columns: Loop) -> bool:
+    """Whether its neighbours in memory lie down the tile, so that it is moved transposed."""
+    down, across = _paces(access, rows, columns)
+    return access.tensor is not None and down == 1 and across > 1
+
+
+def _paces(access: Access, rows: Loop | None, columns: Loop) -> list[int]:
+    return [access.stride(loop.axis) if loop else 0 for loop in (rows, columns)]
+
+
+def capacity(
+    chip: Ascend,
+    blocks: Sequence[Block],
+    states: int,
+    rows: Loop | None = None,
+    columns: Loop = _UNIT,
+) -> int:
     """The most elements that a tile may have."""
-    needed = 16 * states + sum(block.scratch_bytes for block in blocks)
+    needed, is_padded = 16 * states + sum(block.scratch_bytes for block in blocks), False
     for access in (access for block in blocks for access in block.accesses):
-        # Transfers are double-buffered, and one that is strided pads each element to a block.
-        is_strided = access.tensor and column is not None and access.stride(column) not in (0, 1)
-        needed += 2 * (ROW_BYTES if is_strided else access.dtype.itemsize)
-        needed += 4 * (access.dtype.itemsize != 4 or not access.tensor)  # to convert it
+        # Transfers are double-buffered, and all but 32-bit values are converted.
+        width = max(access.dtype.itemsize, 4)
+        needed += width * (2 + (access.dtype.itemsize != 4) + is_turned(access, rows, columns))
+        down, across = _paces(access, rows, columns)
+        is_padded |= bool(access.tensor) and (across or down) > 1 and down != 1
+    # After one strided transfer, the compiler gives every element of every tile a block.
+    needed *= ROW_BYTES // 4 if is_padded else 1
     return floor_pow2((chip.buffer_bytes - _RESERVED_BYTES) // needed)
 
 
@@ -76,34 +98,59 @@ def arrange(
     columns = (repeating or tileable or [_UNIT])[-1]
     others = [loop for loop in tileable if loop != columns]
 
-    most = capacity(chip, blocks, states, columns.axis)
+    turning = [loop for loop in others if any(is_turned(a, loop, columns) for a in accesses)]
+    rows = (turning or others)[-1] if others else None
+
     share = math.prod(loop.extent for loop in loops) // chip.cores
-    elements = min(most, max(ceil_pow2(share), _FEWEST_ELEMENTS))
-    narrowest = _narrowest(accesses)
-    width = clamp(ceil_pow2(columns.extent), narrowest, max(elements, narrowest))
-    height = min(ceil_pow2(others[-1].extent), elements // width) if others else 1
-    rows = others[-1] if height > 1 else None
+    wanted, narrowest = max(ceil_pow2(share), _FEWEST_ELEMENTS), _narrowest(accesses)
+    elements = min(wanted, capacity(chip, blocks, states, rows, columns))
+    fewest_rows = _TURNED_SIDE if turning or _has_bytes(blocks) else 1
+    width = max(min(ceil_pow2(columns.extent), elements // fewest_rows), narrowest)
+    height = min(max(ceil_pow2(rows.extent), fewest_rows), elements // width) if rows else 1
+    if height < max(fewest_rows, 2):
+        rows, height = None, 1
+        elements = min(wanted, capacity(chip, blocks, states, None, columns))
+        width = max(min(ceil_pow2(columns.extent), elements), narrowest)
     outer = [loop for loop in loops if loop not in (rows, columns)]
-    return Nest(outer, _loops(extents, walked, accesses)[0], rows, columns, (max(height, 1), width))
+    return Nest(outer, _loops(extents, walked, accesses)[0], rows, columns, (height, width))
 
 
-def arrange_turned(
-    chip: Ascend, extents: Sequence[int], axes: Sequence[int], blocks: Sequence[Block], steps: int
-) -> Nest:
-    """For a kernel that walks along `steps` in tiles, which it transposes."""
-    accesses = _all_accesses(blocks)
-    loops, tileable = _loops(extents, axes, accesses, ())
+def arrange_along(
+    chip: Ascend,
+    extents: Sequence[int],
+    axes: Sequence[int],
+    blocks: Sequence[Block],
+    steps: int,
+    lanes: Sequence[Access],
+) -> Nest | None:
+    """For a kernel whose columns are `steps`, and which transposes its tiles, if they fit.
+
+    `lanes` are further accesses, with one value for each row.
+    """
+    accesses, columns = _all_accesses(blocks), Loop(steps, extents[steps])
+    scalar = [axis for axis in axes if any(access.stride(axis) != 1 for access in lanes)]
+    loops, tileable = _loops(extents, axes, [*accesses, *lanes], scalar)
     rows = (tileable or [_UNIT])[-1]
-    elements, narrowest = capacity(chip, blocks, 2, steps), max(_narrowest(accesses), 16)
+    elements = capacity(chip, blocks, 2, rows, columns)
+    turns = _has_bytes(blocks) or any(is_turned(a, rows, columns) for a in accesses)
+    fewest_rows = _TURNED_SIDE if turns else 16
+    if elements < fewest_rows * _TURNED_SIDE:
+        return None
     share = math.prod(loop.extent for loop in loops) // chip.cores
-    width = clamp(ceil_pow2(extents[steps]), 32, elements // 16)
-    height = clamp(ceil_pow2(min(rows.extent, share)), 16, elements // width)
-    outer = [loop for loop in loops if loop != rows]
-    return Nest(outer, (), rows, Loop(steps, extents[steps]), (height, max(width, narrowest)))
+    width = clamp(ceil_pow2(columns.extent), _TURNED_SIDE, elements // fewest_rows)
+    height = clamp(ceil_pow2(min(rows.extent, share)), fewest_rows, elements // width)
+    return Nest([loop for loop in loops if loop != rows], (), rows, columns, (height, width))
 
 
 def _all_accesses(blocks: Sequence[Block]) -> list[Access]:
     return [own for block in blocks for access in block.accesses for own in access.with_indices()]
+
+
+def _has_bytes(blocks: Sequence[Block]) -> bool:
+    """The chip narrows to 8 bits by transposing, which pads a tile to a whole block of rows."""
+    stored = (access.dtype for block in blocks for access in block.accesses)
+    is_cast = any("int8" in line for block in blocks for line in block.lines)
+    return is_cast or any(dtype in (torch.int8, torch.uint8) for dtype in stored)
 
 
 def _narrowest(accesses: Sequence[Access]) -> int:

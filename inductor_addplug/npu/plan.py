@@ -9,7 +9,7 @@ import torch
 
 from .accesses import Access, Block, Jump, Layout, dense, resolve, resolve_stage
 from .job import Job, Stage
-from .nest import Nest, arrange, arrange_turned, capacity
+from .nest import Nest, arrange, arrange_along, capacity
 from .rendering import Launch, render
 
 SPAN = 256
@@ -59,6 +59,7 @@ class _Planner:
         stores = self.block(job.after).stores
         paces = stores[0][1].strides if stores else dict(enumerate(layouts["totals"].strides))
         self.axes.sort(key=lambda axis: -abs(paces.get(axis, math.inf)))
+        self.is_along = any(abs(paces.get(axis, 0)) == 1 for axis in job.walked)
 
     def _sizes(self, axes: Sequence[int]) -> list[int]:
         return [self.extents[axis] for axis in axes]
@@ -178,8 +179,7 @@ class _Planner:
             return [*extents[:axis], size, *extents[axis + 1 :], *more]
 
         # A tile's lanes are neighbours in these workspaces, where the scanned tensor's are.
-        is_along = job.template == "sum_tiles"
-        order = [*self.axes, axis] if is_along else [axis, *self.axes]
+        order = [*self.axes, axis] if self.is_along else [axis, *self.axes]
         totals, carried = (
             [
                 (
@@ -198,7 +198,7 @@ class _Planner:
         body_before, body_after = (
             b.moved(axis, head, {chunk_axis: steps}) for b in (before, after)
         )
-        body_axes = [*self.axes, chunk_axis] if is_along or lanes < 8 else [chunk_axis, *self.axes]
+        body_axes = [*self.axes, chunk_axis] if self.is_along else [chunk_axis, *self.axes]
         last = Block(stores=totals)
         self._walk(resized(head), self.axes, before, after, last=by_chunk(last, 0))
         self._walk(body, body_axes, body_before, _NOTHING, last=by_chunk(last, 1))
@@ -221,18 +221,18 @@ class _Planner:
         job, (axis,) = self.job, self.job.walked
         if not extents[axis]:
             return
-        context: dict[str, Any] = {"carried": carried, "last": last}
-        if job.template == "scan_steps":
-            join = self.block(job.join)
-            blocks = [before, after, join, carried, last]
-            nest = arrange(job.chip, extents, axes, blocks, walked=[axis], states=len(job.states))
-            context |= {"join": join}
-        else:
+        ends: dict[str, Any] = {"carried": carried, "last": last}
+        if job.template == "sum_tiles":
             backwards = any(a.stride(axis) < 0 for a in (*before.accesses, *after.accesses))
-            if backwards:
-                before, after = (
-                    b.moved(axis, extents[axis] - 1, {axis: -1}) for b in (before, after)
+            start, pace = (extents[axis] - 1, -1) if backwards else (0, 1)
+            blocks = [block.moved(axis, start, {axis: pace}) for block in (before, after)]
+            lanes = [*carried.accesses, *last.accesses]
+            if nest := arrange_along(job.chip, extents, axes, blocks, axis, lanes):
+                given = {"before": blocks[0], "after": blocks[1], "backwards": backwards}
+                return self._launch(
+                    "sum_tiles", nest, nest.items // nest.column_tiles, **given, **ends
                 )
-            nest = arrange_turned(job.chip, extents, axes, [before, after, carried, last], axis)
-            context |= {"backwards": backwards, "items": nest.items // nest.column_tiles}
-        self._launch(job.template, nest, before=before, after=after, **context)
+        join = self.block(job.join)
+        blocks = [before, after, join, carried, last]
+        nest = arrange(job.chip, extents, axes, blocks, walked=[axis], states=len(job.states))
+        return self._launch("scan_steps", nest, before=before, after=after, join=join, **ends)

@@ -17,7 +17,7 @@ import torch
 from .accesses import Access, Block, Jump
 from .expressions import held_type, triton_type
 from .job import ROW_BYTES
-from .nest import Loop, Nest
+from .nest import Loop, Nest, is_turned
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parents[1] / "templates" / "npu"),
@@ -81,20 +81,16 @@ class _Writer:
         return " + ".join(terms)
 
     def _address(self, name: str, access: Access, spans: Sequence[str], more: str = "") -> str:
-        """`spans` are the tile's coordinates that the access follows."""
+        """`spans` are the tile's coordinates that the access follows, the fastest last."""
         terms = [access.tensor and self.tensor(access.tensor)]
         if offset := " + ".join(filter(None, [self.offset(name, access), more])):
             terms.append(f"({offset})")
-        for span, widen in zip(
-            spans, ["[:, None]", "[None, :]"] if spans[1:] else [""], strict=False
-        ):
+        for span, widened in zip(spans, _widened(spans), strict=True):
             loop = self.nest.rows if span == "row" else self.nest.columns
             stride = access.stride(loop.axis) if loop and loop.extent > 1 else 1
-            is_last = span == spans[-1]
-            pace = (
-                "" if stride == 1 and is_last else f" * {self.number(f'{name}_by_{span}', stride)}"
-            )
-            terms.append(f"{span}{widen}{pace}")
+            is_packed = stride == 1 and span == spans[-1]
+            by = f"{name}_by_{'row' if span == 'row' else 'column'}"
+            terms.append(widened if is_packed else f"{widened} * {self.number(by, stride)}")
         return " + ".join(filter(None, terms)) or "0"
 
     def lane_address(self, name: str, access: Access) -> str:
@@ -120,50 +116,51 @@ class _Writer:
         return lines
 
     def load(self, name: str, access: Access, more: str = "") -> str:
-        nest = self.nest
-        follows = {"row": nest.rows, "column": nest.columns}
+        loops = {"row": self.nest.rows, "column": self.nest.columns}
         spans = [
-            s
-            for s, loop in follows.items()
+            span
+            for span, loop in loops.items()
             if loop and loop.extent > 1 and access.stride(loop.axis)
         ]
-        repeats = access.repeats_along == nest.columns.axis
-        if repeats:
-            block = ROW_BYTES // access.dtype.itemsize
-            spans[-1] = f"tl.arange(0, {block})"
-        text = self._address(name, access, spans, more)
         if access.tensor is None:
-            text = f"({text} + tl.zeros((), INDEX)).to({triton_type(access.dtype)})"
+            position = self._address(name, access, spans)
+            text = f"({position} + tl.zeros((), INDEX)).to({triton_type(access.dtype)})"
+        elif access.repeats_along == self.nest.columns.axis:
+            text = self._repeated(name, access, spans[:-1])
+        elif len(spans) == 2 and is_turned(access, self.nest.rows, self.nest.columns):
+            text = f"tl.trans({self._read(name, access, spans[::-1], more)})"
         else:
-            masks = {"row": "row_ok", "column": "column_ok"}
-            mask = (
-                "tile_ok" if spans == ["row", "column"] else masks.get(spans[0]) if spans else None
-            )
-            if repeats and spans[1:]:
-                mask = "row_ok[:, None]"
-            text = f"tl.load({text}, {mask})" if mask else f"tl.load({text})"
-            if access.dtype == torch.bool:
-                text = f"({text} != 0)"
-            elif held_type(access.dtype) != access.dtype:
-                text += ".to(tl.float32)"
-        if repeats:
-            rows = "ROWS, " * len(spans[1:])
-            text = f"tl.expand_dims({text}, {len(spans) - 1})"
-            text = f"tl.broadcast_to({text}, ({rows}COLUMNS // {block}, {block}))"
-            text = f"tl.reshape({text}, ({rows}COLUMNS,))"
-        if nest.rows and len(spans) == 1:
+            text = self._read(name, access, spans, more)
+        if self.nest.rows and len(spans) == 1:
             text += "[:, None]" if spans == ["row"] else "[None, :]"
         return "\n".join([*self._pick(name, access), f"{name} = {text}"])
+
+    def _read(self, name: str, access: Access, spans: Sequence[str], more: str = "") -> str:
+        address, mask = self._address(name, access, spans, more), _mask(spans)
+        text = f"tl.load({address}, {mask})" if mask else f"tl.load({address})"
+        if access.dtype == torch.bool:
+            return f"({text} != 0)"
+        return text if held_type(access.dtype) == access.dtype else f"{text}.to(tl.float32)"
+
+    def _repeated(self, name: str, access: Access, rows: Sequence[str]) -> str:
+        """By broadcasting: `column % block` in an address would be read one element at a time."""
+        block, lead = ROW_BYTES // access.dtype.itemsize, "ROWS, " * len(rows)
+        text = self._read(name, access, [*rows, f"tl.arange(0, {block})"])
+        text = f"tl.expand_dims({text}, {len(rows)})"
+        text = f"tl.broadcast_to({text}, ({lead}COLUMNS // {block}, {block}))"
+        return f"tl.reshape({text}, ({lead}COLUMNS,))"
 
     def compute(self, block: Block) -> str:
         return "\n".join([*(self.load(*named) for named in block.loads), *block.lines])
 
     def _write(self, function: str, value: str, access: Access, tail: str = "") -> str:
         spans = ["row", "column"] if self.nest.rows else ["column"]
+        tile = f"tl.broadcast_to({value}, {self.tile})"
+        if is_turned(access, self.nest.rows, self.nest.columns):
+            spans, tile = spans[::-1], f"tl.trans({tile})"
         address = self._address(str(access.tensor), access, spans)
         stored = triton_type(torch.int8 if access.dtype == torch.bool else access.dtype)
-        tile = f"tl.broadcast_to({value}, {self.tile}).to({stored})"
-        return f"{function}({address}, {tile}, tile_ok{tail})"
+        return f"{function}({address}, {tile}.to({stored}), {_mask(spans)}{tail})"
 
     def store(self, block: Block) -> str:
         return "\n".join(self._write("tl.store", *named) for named in block.stores)
@@ -174,6 +171,17 @@ class _Writer:
         bad = " | ".join(f"{name}_pick{number}_bad" for number in range(len(access.jumps)))
         atomic = self._write("tl.atomic_add", value, access, ', sem="relaxed"')
         return "\n".join([*self._pick(name, access), f"if ({bad}) == 0:", f"    {atomic}"])
+
+
+def _widened(spans: Sequence[str]) -> Sequence[str]:
+    return [f"{spans[0]}[:, None]", f"{spans[1]}[None, :]"] if len(spans) == 2 else spans
+
+
+def _mask(spans: Sequence[str]) -> str:
+    """Only `coordinate < bound`: the chip would read past any other mask."""
+    masks = _widened([f"{span}_ok" for span in spans])
+    pairs = zip(spans, masks, strict=True)
+    return " & ".join(mask for span, mask in pairs if span in ("row", "column"))
 
 
 def render(

@@ -63,7 +63,7 @@ def _execute(
         # Triton-Ascend reads and writes bools only as bytes.
         given = (tensors[name] for name in launch.tensors)
         start(launch, [t.view(torch.int8) if t.dtype == torch.bool else t for t in given])
-    if _job(job).template == "replay_rows":
+    if _job(job).template == "replay_rows" and "out1" in tensors:
         last_entries(tensors, out=tensors["out1"])
     if plan.checks and (place := int(tensors["flag"])):
         raise out_of_bounds(plan.checks[place - 1])

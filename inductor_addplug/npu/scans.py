@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops.associative_scan import associative_scan_op
-from torch.fx import Graph, Node
+from torch._inductor.pattern_matcher import fwd_only
+from torch._inductor.virtualized import V
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .. import library
 from ..inductor.sizes import memory_order
 from ..nodes import accumulator_type, arguments, value
-from ..passes.building import call
+from ..passes import building
 from ..report import Refusal
 from ..scan import spellings
 from ..scan.problem import ScanSite
@@ -49,9 +51,12 @@ def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
     if isinstance(site, Refusal):
         return site
     if node.target is associative_scan_op:
-        for inner in _function_of(node).nodes:
+        for inner in _function_of(node).graph.nodes:
             if inner.op == "call_function" and not _is_pointwise(inner):
-                return Refusal(f"its combine function uses {inner.target}, which we cannot write")
+                _spell_out_by_doubling(node)
+                return Refusal(
+                    f"we cannot write its {inner.target}, so it runs as pointwise passes"
+                )
     if node.target is library.scan and node.args[6]:
         _spell_out_lag(node)
 
@@ -102,7 +107,7 @@ def _monoid(site: ScanSite, read: Callable[[Any], Value], code: Code) -> tuple[S
     """The values that enter at each step, how two states join, and whether that is a plain sum."""
     node, dtype = site.node, site.outputs[0].dtype
     if node.target is associative_scan_op:
-        return list(map(read, node.args[1])), _by_function(_function_of(node)), False
+        return list(map(read, node.args[1])), _by_function(_function_of(node).graph), False
     x = read(node.args[0])
     x = x if x.dtype == dtype else code.cast(x, dtype)
     given = arguments(node)
@@ -152,8 +157,8 @@ def _extreme_and_place(extreme: str) -> Join:
     return join
 
 
-def _function_of(node: Node) -> Graph:
-    return getattr(node.graph.owning_module, node.args[0].target).graph
+def _function_of(node: Node) -> GraphModule:
+    return getattr(node.graph.owning_module, node.args[0].target)
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -185,6 +190,26 @@ def _by_function(function: Graph) -> Join:
     return join
 
 
+def _spell_out_by_doubling(node: Node) -> None:
+    """torch_npu has no kernel for a scan by a function either."""
+    function, (xs, sizes) = _function_of(node), node.args[1:]
+
+    def by_doubling(*given: Any) -> list[torch.Tensor]:
+        def join(earlier: list[torch.Tensor], later: list[torch.Tensor]) -> list[torch.Tensor]:
+            return list(function(*earlier, *later, *given[len(xs) :]))
+
+        return library.scan_by_doubling(join, [x.clone() for x in given[: len(xs)]], 0)
+
+    with V.fake_mode:
+        traced = fwd_only(by_doubling, map_arg([*xs, *sizes], value)).graph
+    given = dict(zip(traced.find_nodes(op="placeholder"), [*xs, *sizes], strict=True))
+    with node.graph.inserting_before(node):
+        results = node.graph.graph_copy(traced, given)
+    for user in list(node.users):
+        building.replace(user, results[user.args[1]])
+    node.graph.erase_node(node)
+
+
 def _spell_out_lag(node: Node) -> None:
     """Moves the gates and the starts one step on, so that each step reads its own."""
     axis, reverse = node.args[1], node.args[5]
@@ -192,8 +217,10 @@ def _spell_out_lag(node: Node) -> None:
     cut = (1, None) if reverse else (0, -1)
     for position in (3, 4):
         if (lagging := node.args[position]) is not None:
-            padded = call(node, node, aten.constant_pad_nd.default, lagging, padding, 0)
-            node.update_arg(position, call(node, node, aten.slice.Tensor, padded, axis, *cut))
+            padded = building.call(node, node, aten.constant_pad_nd.default, lagging, padding, 0)
+            node.update_arg(
+                position, building.call(node, node, aten.slice.Tensor, padded, axis, *cut)
+            )
     node.update_arg(6, False)
 
 

@@ -1,7 +1,7 @@
 """The few operators that PyTorch cannot spell.
 
 Under `torch.compile` they fuse like the built-in forms. In eager mode they run the same kernels
-on a GPU, and plain references on a CPU.
+on a GPU or an NPU, and plain references on a CPU.
 """
 
 from ._adds import add, row_expand_add

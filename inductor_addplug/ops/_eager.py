@@ -1,4 +1,4 @@
-"""In eager mode on a GPU, an operator compiles its own definition."""
+"""In eager mode on a GPU or an NPU, an operator compiles its own definition."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..backend import addplug
+from ..target import DEVICE_TYPES
 
 _OPTIONS = {"addplug.force": True, "addplug.disable": ""}
 
 
 def run(definition: Any, *args: Any) -> Any:
     """The first argument is, or starts with, a tensor on the device."""
-    if torch.compiler.is_compiling() or not tree_leaves(args[0])[0].is_cuda:
+    if torch.compiler.is_compiling() or tree_leaves(args[0])[0].device.type not in DEVICE_TYPES:
         return definition(*args)
     modes = torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
     return _compiled(definition, (modes, *map(_kind, tree_leaves(args))))(*args)

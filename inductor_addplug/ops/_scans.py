@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import library
 from ..nodes import DTYPES, FLOAT_DTYPES
-from ..target import interpreting
+from ..target import DEVICE_TYPES, interpreting
 from ._checks import check_broadcasts, check_dtype, check_shape, check_tensors, checked_dim
 from ._eager import run
 
@@ -96,7 +96,9 @@ def _scan(
 
 
 def _scan_by_function(join: Any, xs: list[Tensor], dim: int) -> list[Tensor]:
-    has_templates = torch.compiler.is_compiling() and (xs[0].is_cuda or _INTERPRETING)
+    has_templates = torch.compiler.is_compiling() and (
+        xs[0].device.type in DEVICE_TYPES or _INTERPRETING
+    )
     # Torch differentiates its own operator with memory quadratic in the length.
     needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in xs)
     if needs_grad or not has_templates or xs[0].shape[dim] < 2:

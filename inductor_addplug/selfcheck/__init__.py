@@ -1,0 +1,5 @@
+"""`python -m inductor_addplug check`: whether the kernels are right on this machine's device."""
+
+from .running import run
+
+__all__ = ["run"]
