@@ -216,6 +216,28 @@ def test_a_nan_reaches_only_later_steps(check):
     check(lambda x: x.flip(1).cumsum(1).flip(1), x, runs="sum_tiles " * 4, slack=10)
 
 
+@pytest.mark.parametrize("shape", [(300,), (2, 300)], ids=str)
+def test_ties_go_to_the_later_step_of_a_backward_scan_in_chunks(check, shape):
+    def fn(x):
+        return [result.flip(-1) for result in x.flip(-1).cummax(-1)]
+
+    check(fn, picks(40, *shape).float(), runs="scan_steps " * 4)
+
+
+def test_a_lone_flip_is_fused_only_where_tiles_survive_it(check):
+    check(lambda x: x.flip(0).cumsum(0), rand(9, 40), runs="scan_steps")
+    check(lambda x: x.flip(1).cumsum(1), rand(9, 40), runs="sum_tiles", alone=False)
+
+
+def test_a_block_that_is_one_value_expanded(check):
+    check(
+        ops.row_expand_add,
+        picks(99, 5, 45).int(),
+        picks(99, 5, 1).int().expand(5, 8),
+        runs="add_tiles",
+    )
+
+
 def test_a_scan_by_a_function_keeps_its_order_across_chunks(check):
     def compose(earlier, later):
         return earlier[0] * later[0], earlier[1] * later[0] + later[1]

@@ -73,6 +73,9 @@ class Block:
 
         return replace(self, loads=move(self.loads), stores=move(self.stores))
 
+    def mirrored(self, axis: int, extent: int) -> "Block":
+        return self.moved(axis, extent - 1, {axis: -1})
+
 
 def resolve(operand: Operand, extents: Sequence[int], layouts: Mapping[str, Layout]) -> Access:
     if operand.tensor is None:
@@ -88,7 +91,7 @@ def resolve(operand: Operand, extents: Sequence[int], layouts: Mapping[str, Layo
         Jump(pick, resolve(pick.index, extents, layouts), *(own[pick.dim] for own in layout))
         for pick in operand.picks
     ]
-    repeats_along = operand.place[-1] if operand.repeats else None
+    repeats_along = operand.place[-1] if operand.repeats and layout.strides[-1] else None
     return Access(operand.tensor, operand.dtype, strides, start, jumps, repeats_along)
 
 

@@ -50,7 +50,7 @@ class Nest:
 def is_turned(access: Access, rows: Loop | None, columns: Loop) -> bool:
     """Whether its neighbours in memory lie down the tile, so that it is moved transposed."""
     down, across = _paces(access, rows, columns)
-    return access.tensor is not None and down == 1 and across > 1
+    return bool(access.tensor) and access.repeats_along is None and down == 1 and across > 1
 
 
 def _paces(access: Access, rows: Loop | None, columns: Loop) -> list[int]:
@@ -68,10 +68,10 @@ def capacity(
     needed, is_padded = 16 * states + sum(block.scratch_bytes for block in blocks), False
     for access in (access for block in blocks for access in block.accesses):
         # Transfers are double-buffered, and all but 32-bit values are converted.
-        width = max(access.dtype.itemsize, 4)
-        needed += width * (2 + (access.dtype.itemsize != 4) + is_turned(access, rows, columns))
+        width, turns = max(access.dtype.itemsize, 4), is_turned(access, rows, columns)
+        needed += width * (2 + (access.dtype.itemsize != 4) + turns)
         down, across = _paces(access, rows, columns)
-        is_padded |= bool(access.tensor) and (across or down) > 1 and down != 1
+        is_padded |= bool(access.tensor) and (across or down) > 1 and not turns
     # After one strided transfer, the compiler gives every element of every tile a block.
     needed *= ROW_BYTES // 4 if is_padded else 1
     return floor_pow2((chip.buffer_bytes - _RESERVED_BYTES) // needed)
@@ -167,7 +167,7 @@ def _loops(
     indices = [jump.indices for access in accesses for jump in access.jumps]
 
     def is_tileable(axis: int) -> bool:
-        is_even = all(access.stride(axis) >= 0 for access in accesses)
+        is_even = all(access.stride(axis) >= 0 for access in accesses if access.tensor)
         return axis not in scalar and is_even and not any(i.stride(axis) for i in indices)
 
     def merges(slow: int, fast: int) -> bool:

@@ -11,9 +11,19 @@ from torch._inductor.codecache import PyCodeCache
 from .accesses import Layout
 from .job import from_text
 from .ordering import last_entries, sort_entries
-from .plan import Plan, out_of_bounds, plan_job
+from .plan import Plan, Planner, out_of_bounds
 from .rendering import Launch
+from .scan_plans import ScanPlanner
+from .scatter_plans import ScatterPlanner
 
+_PLANNERS: dict[str, tuple[type[Planner], Any]] = {
+    "add_tiles": (Planner, Planner.add),
+    "row_atomics": (ScatterPlanner, ScatterPlanner.atomics),
+    "segment_sums": (ScatterPlanner, ScatterPlanner.segments),
+    "replay_rows": (ScatterPlanner, ScatterPlanner.segments),
+    "scan_steps": (ScanPlanner, ScanPlanner.scan),
+    "sum_tiles": (ScanPlanner, ScanPlanner.scan),
+}
 _job = functools.cache(from_text)
 
 
@@ -71,7 +81,10 @@ def _execute(
 
 @functools.lru_cache(maxsize=4096)
 def _plan(job: str, extents: Sequence[int], layouts: Sequence[tuple[str, Layout]]) -> Plan:
-    return plan_job(_job(job), extents, dict(layouts))
+    kind, fill_in = _PLANNERS[_job(job).template]
+    planner = kind(_job(job), extents, dict(layouts))
+    fill_in(planner)
+    return planner.plan
 
 
 @functools.cache

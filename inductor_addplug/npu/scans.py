@@ -61,14 +61,29 @@ def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
         _spell_out_lag(node)
 
     shape, axis = site.shape or (1,), site.axis
-    frame = range(len(shape))
+    long = [a for a in memory_order(site.outputs[0]) if not is_one(shape[a])]
+    is_along = long[-1:] == [axis]
+    # A tile needs the axis that is fastest in memory, and the fastest of the lanes.
+    scalar_axes = set(range(len(shape))) - {*long[-1:], *[a for a in long if a != axis][-1:]}
+    group, job, is_sum = _build(site, chip, scalar_axes, flippable=axis)
+    if is_along and not _runs_one_way(job, axis):  # it could not be tiled, so the flips stay out
+        group, job, is_sum = _build(site, chip, scalar_axes, flippable=None)
+    if is_sum and is_along:
+        group.commit(
+            replace(job, template="sum_tiles"), shape, "its steps are neighbours in memory"
+        )
+    else:
+        group.commit(job, shape, "a tile of lanes takes one step at a time")
+    return None
+
+
+def _build(
+    site: ScanSite, chip: Ascend, scalar_axes: set[int], flippable: int | None
+) -> tuple[Group, Job, bool]:
+    node, axis, frame = site.node, site.axis, range(len(site.shape) or 1)
     is_single = isinstance(value(node), torch.Tensor)
     numbers = {node: 0} if is_single else {user: user.args[1] for user in node.users}
-    long = [a for a in memory_order(site.outputs[0]) if not is_one(shape[a])]
-    # A tile needs the axis that is fastest in memory, and the fastest of the lanes.
-    tiled = {*long[-1:], *[a for a in long if a != axis][-1:]}
-    group = Group(node, dict.fromkeys(numbers, frame), set(frame) - tiled, flippable=axis)
-
+    group = Group(node, dict.fromkeys(numbers, frame), scalar_axes, flippable=flippable)
     before, between, after = Code("step"), Code("joined"), Code("value")
     values, join, is_sum = _monoid(site, lambda source: group.read(before, source, frame), before)
     states = [accumulator_type(v.dtype) for v in values]
@@ -94,13 +109,8 @@ def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
         states=states,
         walked=[axis],
     )
-    if node.target is library.scan and node.args[5]:
-        job = _reversed(job, axis)
-    reason = "a tile of lanes takes one step at a time"
-    if is_sum and long[-1:] == [axis] and _runs_one_way(job, axis):
-        job, reason = replace(job, template="sum_tiles"), "its steps are neighbours in memory"
-    group.commit(job, shape, reason)
-    return None
+    is_reversed = node.target is library.scan and node.args[5]
+    return group, _reversed(job, axis) if is_reversed else job, is_sum
 
 
 def _monoid(site: ScanSite, read: Callable[[Any], Value], code: Code) -> tuple[State, Join, bool]:

@@ -221,6 +221,11 @@ FORMS = {
         lambda x: x[:, ::2].cumsum(1),
         lambda: [FLOATS.values(ROWS, 200)],
     ),
+    "backward cummax of one lane": (
+        lambda x: [result.flip(1) for result in x.flip(1).cummax(1)],
+        lambda x: [result[:, ::-1] for result in cummax(x[:, ::-1])],
+        lambda: [FLOATS.values(1, 9973)],
+    ),
     "cummax down columns": (
         lambda x: tuple(x.cummax(0)),
         lambda x: [result.T for result in cummax(x.T)],
