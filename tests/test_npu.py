@@ -1,6 +1,7 @@
 """The Ascend path, on whatever device is here. The checks with Huawei's tools are in `ascend/`."""
 
 import dataclasses
+import functools
 import itertools
 import sys
 from types import SimpleNamespace
@@ -224,7 +225,9 @@ def test_ties_go_to_the_later_step_of_a_backward_scan_in_chunks(check, shape):
     check(fn, picks(40, *shape).float(), runs="scan_steps " * 4)
 
 
-def test_a_lone_flip_is_fused_only_where_tiles_survive_it(check):
+def test_flips_are_fused_only_where_tiles_survive_them(check):
+    steps = functools.partial(torch.arange, 40, dtype=torch.int32, device=DEVICE)
+    check(lambda x: (x.flip(1) * steps()).cumsum(1).flip(1), rand(9, 40), runs="sum_tiles")
     check(lambda x: x.flip(0).cumsum(0), rand(9, 40), runs="scan_steps")
     check(lambda x: x.flip(1).cumsum(1), rand(9, 40), runs="sum_tiles", alone=False)
 

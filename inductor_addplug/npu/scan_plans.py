@@ -82,7 +82,9 @@ class ScanPlanner(Planner):
             return
         context: dict[str, Any] = {"carried": carried, "last": last}
         if job.template == "sum_tiles":
-            backwards = any(a.stride(axis) < 0 for a in (*before.accesses, *after.accesses))
+            backwards = any(
+                a.tensor and a.stride(axis) < 0 for a in before.accesses + after.accesses
+            )
             blocks = [b.mirrored(axis, extents[axis]) if backwards else b for b in (before, after)]
             lanes = [*carried.accesses, *last.accesses]
             if nest := arrange_along(job.chip, extents, axes, blocks, axis, lanes):

@@ -249,4 +249,4 @@ def _reversed(job: Job, axis: int) -> Job:
 
 def _runs_one_way(job: Job, axis: int) -> bool:
     operands = [*job.before.loads, *job.after.loads, *job.after.stores]
-    return not {axis, ~axis} <= {at for _, operand in operands for at in operand.place}
+    return not {axis, ~axis} <= {at for _, one in operands if one.tensor for at in one.place}
