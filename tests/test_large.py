@@ -38,9 +38,17 @@ def test_a_graph_with_hubs(width, template):
     def fn(x, src, dst):
         return torch.zeros_like(x).index_add(0, dst, x[src]).relu()
 
-    x, src, dst = rand(20_011, width), skewed(20_011, 700_001), skewed(20_011, 700_001)
+    x, src, dst = rand(20_011, width), skewed(20_011, 1_100_001), skewed(20_011, 1_100_001)
     got = run_ours(fn, x, src, dst, runs=template)
     assert_matches(got, fn(x.double(), src, dst), slack=10)
+
+
+def test_the_radix_sort_is_stable_over_many_tiles(deterministic):
+    index = skewed(70_001, 2_200_003)
+    slots = run_ours(lambda i: ops.fetch_add(i.new_zeros(70_001), i, 1), index, runs="move_digits")
+    rows, order = index.sort(stable=True)
+    ranks = torch.arange(len(index), device=DEVICE) - torch.searchsorted(rows, rows)
+    assert torch.equal(slots[order], ranks)
 
 
 @pytest.mark.parametrize("shape", [(5_000_017,), (7, 900_001), (600_001, 5)], ids=str)
