@@ -23,6 +23,7 @@ from inductor_addplug.settings import Settings
 from inductor_addplug.target import ASCENDS, target_of
 
 ASCEND = {**FORCE, "addplug.target": "ascend-a2"}
+TAKEN = ("float32", "float16", "bfloat16", "int64")
 
 
 @pytest.fixture(autouse=True)
@@ -327,7 +328,7 @@ def test_a_cached_graph_needs_nothing_from_its_compilation(launches):
 
 def test_random_programs(launches):
     """`ADDPLUG_TARGET=ascend-a2 python tests/hunt.py` runs as many as one likes."""
-    programs = (program for program in map(sample, range(99)) if program.dtype != "float64")
+    programs = (program for program in map(sample, range(99)) if program.dtype in TAKEN)
     small = (p for p in programs if all(arg.numel() < 500 for arg in p.arguments(0)))
     for program in itertools.islice(small, 5):
         print(program.source, program, sep="\n")

@@ -95,6 +95,7 @@ class Code:
         self.loads: list[tuple[str, Operand]] = []
         self.lines: list[str] = []
         self.scratch_bytes = 0
+        self.float_tests: set[str] = set()
 
     def stage(self, results: Sequence[Value] = (), stores: Sequence[Any] = ()) -> Stage:
         names = [result.name for result in results]
@@ -135,9 +136,17 @@ class Code:
         if op == "neg" and dtype == torch.uint8:
             formula = "0 - {0}"
         text = formula.format(*(self.convert(x, dtype).name for x in operands))
-        return self.assign(text, torch.bool if op in _COMPARISONS else dtype, tiles * _width(dtype))
+        result = self.assign(
+            text, torch.bool if op in _COMPARISONS else dtype, tiles * _width(dtype)
+        )
+        if op in _COMPARISONS and dtype.is_floating_point:
+            self.float_tests.add(result.name)
+        return result
 
     def where(self, test: Value, dtype: torch.dtype, a: Value | float, b: Value | float) -> Value:
+        if test.name not in self.float_tests:
+            # For A5, Triton-Ascend 3.2 mistakes some tests of integers for masks that always hold.
+            test = self.apply("ne", torch.float32, test, 0)
         names = ", ".join(self.convert(x, dtype).name for x in (a, b))
         return self.assign(f"tl.where({test.name}, {names})", dtype, 3 * _width(dtype))
 
@@ -168,6 +177,14 @@ def _operands(node: Node) -> list[Any]:
     return [*node.args, 0] if node.target is torch.ops.aten.relu.default else list(node.args)
 
 
+def _numbers_fit(node: Node) -> bool:
+    dtype = getattr(value(node.args[0]), "dtype", torch.bool)
+    if dtype.is_floating_point or dtype == torch.bool:
+        return True
+    limits = torch.iinfo(dtype)
+    return all(limits.min <= x <= limits.max for x in node.args if isinstance(x, int))
+
+
 def is_expressible(node: Node) -> bool:
     """Whether `evaluate` can write this node."""
     name, result = _name(node), node.meta.get("val")
@@ -184,6 +201,8 @@ def is_expressible(node: Node) -> bool:
         return True
     if not set(node.kwargs) <= {"alpha", "approximate"}:
         return False
+    if name in ("maximum", "minimum", *_COMPARISONS) and not _numbers_fit(node):
+        return False  # torch's releases differ on what such a bound means
     if name == "pow":
         return isinstance(node.args[0], Node) and node.args[1] in _POWERS
     if name in ("add", "sub"):

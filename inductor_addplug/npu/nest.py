@@ -96,8 +96,9 @@ def arrange(
     loops, tileable = _loops(extents, axes, accesses, scalar)
     repeating = [loop for loop in tileable if any(a.repeats_along == loop.axis for a in accesses)]
     columns = (repeating or tileable or [_UNIT])[-1]
-    others = [loop for loop in tileable if loop != columns]
-
+    # A repeated block gives a tile one more axis, which narrowing to bytes would pad as well.
+    is_flat = bool(repeating) and _has_bytes(blocks)
+    others = [loop for loop in tileable if loop != columns and not is_flat]
     turning = [loop for loop in others if any(is_turned(a, loop, columns) for a in accesses)]
     rows = (turning or others)[-1] if others else None
 

@@ -90,9 +90,10 @@ NUMPY = {
 }
 
 
-def known_slow_paths(launch, target):
+def known_slow_paths(launch, tensors, target):
     """The list in docs/npu.md. No kernel may take a lock, or read addresses one by one."""
-    has_long_tiles = re.search(r"\.to\(tl\.int64\), (row|column)_ok", launch.source)
+    long = (name for name, t in zip(launch.tensors, tensors, strict=True) if t.dtype == torch.int64)
+    has_long_tiles = any(re.search(rf"\({name} \+ .*_ok", launch.source) for name in long)
     return {"scalar loop"} if has_long_tiles and target != "ascend-a5" else set()
 
 
@@ -105,7 +106,7 @@ def through_toolchain(monkeypatch):
             signature = toolchain.signature_of(launch, tensors)
             compiled = toolchain.compile_kernel(launch.name, launch.source, signature, target)
             assert not compiled.faults, launch.source
-            assert compiled.slow_paths <= known_slow_paths(launch, target), launch.source
+            assert compiled.slow_paths <= known_slow_paths(launch, tensors, target), launch.source
             launches.append((launch, signature, compiled))
             toolchain.run_on_cpu(launch, tensors, compiled)
 
@@ -263,6 +264,30 @@ def test_offsets_past_32_bits(through_toolchain, monkeypatch, name):
         assert all("INDEX: tl.constexpr = tl.int64" in launch.source for launch, *_ in launches)
         assert_same(results, NUMPY[name](*arrays(inputs)))
     runtime._plan.cache_clear()
+
+
+CONDITIONS = {
+    "one for a tile": lambda flag, number, steps: [flag, number == 1, number < 1, number != 2],
+    "positions": lambda flag, number, steps: [steps < 70, steps >= 70, steps == 70, steps != 70],
+    "both": lambda flag, number, steps: [flag & (steps <= 70), steps * 2 > 70, steps < number * 40],
+}
+
+
+@pytest.mark.parametrize("name", CONDITIONS)
+@pytest.mark.parametrize("row_by_row", [False, True])
+def test_a_select_keeps_its_condition(through_toolchain, name, row_by_row):
+    """For A5, Triton-Ascend turns a select into slices where it thinks it understands the mask."""
+
+    def fn(x, index, flag, number):
+        h, steps = (x[index] if row_by_row else x) + x, torch.arange(WIDTH, dtype=torch.int32)
+        return [torch.where(test, h, x) for test in CONDITIONS[name](flag, number, steps)]
+
+    number = torch.randint(3, (ROWS, 1), dtype=torch.int32)
+    inputs = FLOATS.values(), FLOATS.index(), torch.rand(ROWS, 1) < 0.5, number
+    results, launches = through_toolchain(fn, inputs, "ascend-a5")
+    assert launches[0][0].source.count("tl.store(out") == len(results)
+    for condition, (got, want) in enumerate(zip(results, fn(*inputs), strict=True)):
+        assert torch.equal(got, want), condition
 
 
 @pytest.mark.parametrize("target", toolchain.MODELS)

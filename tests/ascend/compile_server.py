@@ -52,6 +52,7 @@ def compile_kernel(folder, name, source, signature, model):
         "target": model,
         "enable-auto-multi-buffer": not is_a5,
         **{f"enable-{stage}-compile": True for stage in ("hfusion", "hivm", "triton-kernel")},
+        "enable-tuning-mode": True,  # or it would answer an overflow by turning optimisations off
         "save-temps": folder,
     }
     done = subprocess.run(

@@ -1,5 +1,6 @@
 """Huawei's compilers as a stand-in for the chip: each launch is compiled, and runs on the CPU."""
 
+import atexit
 import ctypes
 import functools
 import json
@@ -30,8 +31,7 @@ class Compiled:
 
     @property
     def faults(self):
-        """The compiler answers some overflows by trying again with its optimisations off."""
-        overflows = re.findall(r"ub overflow.*|overflow detected", self.log)
+        overflows = re.findall(r"ub overflow.*", self.log)
         return overflows or ([] if self.hivm else [self.log[-3000:]])
 
     @property
@@ -57,7 +57,9 @@ def _server():
     command = [HOME / "compilers/bin/python", Path(__file__).with_name("compile_server.py")]
     env = {k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "PYTHONPATH")}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen(command, env=env, text=True, **pipes)
+    server = subprocess.Popen(command, env=env, text=True, **pipes)
+    atexit.register(server.communicate)
+    return server
 
 
 @functools.cache
