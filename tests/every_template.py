@@ -21,6 +21,14 @@ def graph(nodes, edges, width, dtype=torch.float32):
     return whole(nodes, width, dtype=dtype), picks(nodes, edges), skewed(nodes, edges), whole(edges)
 
 
+def attend(x, src, dst, weight):
+    return torch.zeros_like(x).index_add(0, dst, x[src] * weight[:, :, None])
+
+
+def heads(nodes, edges, count, width):
+    return whole(nodes, count, width), picks(nodes, edges), picks(nodes, edges), whole(edges, count)
+
+
 def add_rows(table, index, rows):
     return table.index_add_(0, index, rows)
 
@@ -53,6 +61,7 @@ CASES = [
     case("sorted_segments", propagate, lambda: graph(301, 9001, 67), deterministic=True),
     case("move_digits", propagate, lambda: graph(70_001, 530_001, 3), deterministic=True),
     case("sort_keys", propagate, lambda: graph(301, 3001, 67), deterministic=True, options={}),
+    case("gathered_sums", attend, lambda: heads(301, 3001, 3, 40), grad=True, slack=99),
     case("private_replicas", propagate, lambda: graph(11, 9001, 3), deterministic=True),
     case("matching_entries", propagate, lambda: graph(11, 77, 300), options={}),
     case(

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
-from steps import FAMILIES, ROUNDING, TIE_BREAKING, UPDATES
+from steps import FAMILIES, GATHERS, GRAPHS, POINTWISE, ROUNDING, TIE_BREAKING, UPDATES
 
 from inductor_addplug import ops
 
@@ -109,6 +109,7 @@ class Draft:
     def __init__(self, draw, dynamic, special, force):
         self.draw, self.dynamic, self.special = draw, dynamic, special
         self.most_scattered = MOST_ELEMENTS if torch.cuda.is_available() else MOST_SCATTERED[force]
+        self.has_heads = False  # as in graph attention: nodes, heads and features
         self.scopes = [dict(NAMES), dict(NAMES)]
         self.inputs, self.lines, self.data, self.rounded = [], [], [], set()
 
@@ -197,7 +198,7 @@ class Slots:
     def __init__(self, draft, x):
         self.draft, self.x, self.shapes, self.dtype = draft, x, draft.shapes(x), draft.dtype(x)
         self.rank = len(self.shapes[0])
-        self.d = draft.pick(range(self.rank))
+        self.d = 0 if draft.has_heads else draft.pick(range(self.rank))
         self.length = tuple(shape[self.d] for shape in self.shapes)
         self.at = ":, " * self.d
         self.along = [-1 if axis == self.d else 1 for axis in range(self.rank)]
@@ -321,14 +322,21 @@ def programs(draw, most_steps=5):
     grad, dynamic, force = "float" in dtype and sometimes(2), sometimes(4), not sometimes(6)
     draft = Draft(draw, dynamic, special=not grad and sometimes(3), force=force)
     sizes, most = [], MOST_ELEMENTS if sometimes(6) else draft.most_scattered
-    for _ in range(draft.pick([2, 1, 2, 2, 3])):
-        sizes.append(draft.size(most // math.prod(size for size, _ in sizes)))
-    draft.tensor(dtype, tuple(zip(*draft.shuffled(sizes), strict=True)))
+    draft.has_heads = "float" in dtype and force and sometimes(4)
+    if draft.has_heads:
+        heads, width = draft.pick([2, 3, 1]), draft.pick([16, 8, 20, 33, 64])
+        sizes = [draft.size(draft.most_scattered // 300), (heads, heads), (width, width)]
+    else:
+        for _ in range(draft.pick([2, 1, 2, 2, 3])):
+            sizes.append(draft.size(most // math.prod(size for size, _ in sizes)))
+        sizes = draft.shuffled(sizes)
+    draft.tensor(dtype, tuple(zip(*sizes, strict=True)))
+    families = [GRAPHS, GRAPHS, GATHERS, POINTWISE] if draft.has_heads else FAMILIES
 
     length = min(draft.pick([2, 3, 4, 5]), most_steps)
     for _ in range(3 * length):
         if len(draft.lines) < length:
-            family = draft.pick([steps for steps in FAMILIES if not (grad and steps is UPDATES)])
+            family = draft.pick([steps for steps in families if not (grad and steps is UPDATES)])
             results = [name for name in draft.data if name[0] == "t"]
             x = draft.pick(draft.data) if sometimes(4) or not results else results[-1]
             draft.attempt(draft.pick(family), x)
