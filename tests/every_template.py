@@ -54,12 +54,12 @@ CASES = [
     case("flat_tiles", torch.add, lambda: (rand(37, 4099, dtype=torch.bfloat16), rand(37, 1))),
     case("row_tiles", torch.add, lambda: (rand(3, 131, 77), rand(3, 77, 131).mT), dynamic=True),
     case("atomic_rows", propagate, lambda: graph(301, 5003, 3)),
-    case("list_spans", propagate, lambda: graph(1001, 270_001, 129)),
+    case("place_entries", propagate, lambda: graph(1001, 40_001, 129)),
     case(
         "span_totals", propagate, lambda: graph(301, 9001, 136), dynamic=True, grad=True, slack=99
     ),
     case("sorted_segments", propagate, lambda: graph(301, 9001, 67), deterministic=True),
-    case("move_digits", propagate, lambda: graph(70_001, 530_001, 3), deterministic=True),
+    case("list_spans", propagate, lambda: graph(70_001, 1_100_001, 3), deterministic=True),
     case("sort_keys", propagate, lambda: graph(301, 3001, 67), deterministic=True, options={}),
     case("gathered_sums", attend, lambda: heads(301, 3001, 3, 40), grad=True, slack=99),
     case("private_replicas", propagate, lambda: graph(11, 9001, 3), deterministic=True),
