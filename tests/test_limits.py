@@ -87,4 +87,5 @@ def test_names_and_paths_stay_text(tmp_path):
     report = inductor_addplug.explain(model, options=FORCE)(*args)
     assert {site.source for site in report.sites} == {f"{path}:6"}
     lines = str(report).splitlines()
-    assert len(lines) == 1 + len(report.sites) and all(line.isprintable() for line in lines)
+    assert all(line.isprintable() for line in lines)
+    assert sum("raise SystemExit" in line for line in lines) == len(report.sites)
