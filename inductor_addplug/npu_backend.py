@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from . import report
 from .add import is_add
-from .npu import adds, scans, scatters
+from .nodes import ancestors
+from .npu import adds, runtime, scans, scatters
 from .npu.expressions import CHIP_DTYPES
 from .npu.fusion import DECLINED
 from .report import Refusal
@@ -65,6 +66,16 @@ def claim(graph: Graph, settings: Settings) -> None:
     # A subgraph may be a function that must stay pointwise, such as a scan's.
     if "original_output_strides" in graph.output_node().meta:
         _claim_all(graph, settings, add=is_add)
+    _store_before_flips(graph, settings)
+
+
+def _store_before_flips(graph: Graph, settings: Settings) -> None:
+    """Torch 2.11 misindexes a flip that it fuses with a reshape of something stored, as ours is."""
+    for flip in graph.find_nodes(op="call_function", target=torch.ops.prims.rev.default):
+        if isinstance(target_of(_device(flip), settings), Ascend):
+            source = flip.args[0]
+            if any(node.target in runtime.OPERATORS for node in ancestors(source)):
+                source.meta["inductor_realize_to_strides"] = True
 
 
 _CLAIMS = {"add": adds.claim, "scatter": scatters.claim, "scan": scans.claim}

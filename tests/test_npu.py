@@ -13,6 +13,7 @@ from bounds import checked_accesses
 from differential import verify
 from harness import DEVICE, FORCE, compare, compilations, picks, plugged, python, rand, skewed
 from programs import sample
+from torch._higher_order_ops.associative_scan import associative_scan
 
 import inductor_addplug
 from inductor_addplug import npu_backend, ops, report
@@ -231,6 +232,17 @@ def test_flips_are_fused_only_where_tiles_survive_them(check):
     check(lambda x: (x.flip(1) * steps()).cumsum(1).flip(1), rand(9, 40), runs="sum_tiles")
     check(lambda x: x.flip(0).cumsum(0), rand(9, 40), runs="scan_steps")
     check(lambda x: x.flip(1).cumsum(1), rand(9, 40), runs="sum_tiles", alone=False)
+
+
+def test_a_flip_after_interleaved_results_fills_every_position(launches):
+    """Only the code for a GPU fuses the `stack` with the flip."""
+
+    def fn(x):
+        return associative_scan(lambda a, b: a + b, x, 1, reverse=True, combine_mode="generic")
+
+    x = rand(3, 13)
+    torch.testing.assert_close(plugged(fn, options=ASCEND)(x), x.flip(1).cumsum(1).flip(1))
+    assert set(launches) == {"add_tiles"}
 
 
 def test_a_block_that_is_one_value_expanded(check):

@@ -111,3 +111,4 @@ _WAITS = torch.Tag.cudagraph_unsafe  # for the flag of a bad index, which no cap
 run = _define("ascend_run", _MAKES, _run, _allocate)
 run_indexed = _define("ascend_run_indexed", _MAKES, _run, _allocate, _WAITS)
 update = _define("ascend_update", _UPDATES, _update, lambda *_: None, _WAITS)
+OPERATORS = (run, run_indexed)
