@@ -18,6 +18,7 @@ from ..passes import building
 from ..report import Refusal
 from ..scan import spellings
 from ..scan.problem import ScanSite
+from ..scan.spellings import COMBINES
 from ..settings import Settings
 from ..target import Ascend
 from .expressions import Code, Value, evaluate, is_expressible
@@ -30,13 +31,6 @@ aten = torch.ops.aten
 State = Sequence[Value]
 Join = Callable[[Code, State, State], State]  # the earlier state, then the later
 
-_COMBINES = {
-    aten.cumsum.default: "sum",
-    aten.cumprod.default: "prod",
-    aten.logcumsumexp.default: "logsumexp",
-    aten.cummax.default: "max",
-    aten.cummin.default: "min",
-}
 _JOINS = {
     "sum": "add",
     "prod": "mul",
@@ -121,7 +115,7 @@ def _monoid(site: ScanSite, read: Callable[[Any], Value], code: Code) -> tuple[S
     x = read(node.args[0])
     x = x if x.dtype == dtype else code.cast(x, dtype)
     given = arguments(node)
-    combine = given.get("combine") or _COMBINES[node.target]
+    combine = given.get("combine") or COMBINES[node.target]
     values, join = [x], _named(combine)
     if len(site.outputs) == 2:
         fits = not site.shape or guard_or_false(site.shape[site.axis] < 2**31)

@@ -19,18 +19,12 @@ from ..inductor.buffers import reader
 from ..inductor.sizes import fits_int32
 from ..nodes import accumulator_type
 from .problem import ScanSite
+from .spellings import COMBINES
 
 aten = torch.ops.aten
 
 State = Sequence[Any]
 
-_COMBINES = {
-    aten.cumsum.default: "sum",
-    aten.cumprod.default: "prod",
-    aten.logcumsumexp.default: "logsumexp",
-    aten.cummax.default: "max",
-    aten.cummin.default: "min",
-}
 _JOINS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 # A minimax fit of log1p(t) / t on [0, 1], with a relative error under 4e-8.
 _LOG1P_SERIES = (
@@ -62,7 +56,7 @@ def monoid_of(site: ScanSite, op: Any, args: Sequence[Any]) -> Monoid:
         x, _, combine, gate, starts = args[:5]
         monoid = _named(x, combine) if gate is None else _recurrence(x, gate)
         return monoid if starts is None else _restarting(monoid, starts)
-    x, combine = lowering.to_dtype(args[0], site.outputs[0].dtype), _COMBINES[op]
+    x, combine = lowering.to_dtype(args[0], site.outputs[0].dtype), COMBINES[op]
     return (
         _named(x, combine) if len(site.outputs) == 1 else _extreme_and_place(x, site.axis, combine)
     )

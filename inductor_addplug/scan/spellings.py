@@ -17,12 +17,18 @@ from .problem import ScanSite
 aten, prims = torch.ops.aten, torch.ops.prims
 
 EXTREMES = (aten.cummax.default, aten.cummin.default)
-_BUILT_IN = (aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default, *EXTREMES)
+COMBINES = {
+    aten.cumsum.default: "sum",
+    aten.cumprod.default: "prod",
+    aten.logcumsumexp.default: "logsumexp",
+    aten.cummax.default: "max",
+    aten.cummin.default: "min",
+}
 _NEIGHBOURHOOD = 64  # how many nodes round a scan are looked at
 
 
 def is_scan(node: Node) -> bool:
-    return node.target in (*_BUILT_IN, library.scan, associative_scan_op)
+    return node.target in (*COMBINES, library.scan, associative_scan_op)
 
 
 def read(node: Node) -> ScanSite | Refusal:

@@ -31,7 +31,7 @@ _PRIVATE_CELLS, _PRIVATE_LANES, _PRIVATE_STEPS = 2**22, 8192, 1024
 _MATCHING_ENTRIES, _MATCHING_PROGRAMS = 512, 512
 _LARGE_ENTRIES = 2**15
 _DIGIT_BITS = 8
-_BAG_ELEMENTS = 2**24  # ATen takes one launch, and we take three
+_BAG_ELEMENTS = 2**24  # ATen takes one launch, and we take two or more
 _SPARSE_CELLS = 2**24  # from here on, visiting every row of a table costs more than a sort
 
 
