@@ -316,7 +316,7 @@ def test_a_copy_of_a_large_table_is_updated_only_where_it_is_hit(monkeypatch):
     monkeypatch.setattr("inductor_addplug.scatter.plan._SPARSE_CELLS", 0)
     table, rows = rand(500, 24, dtype=torch.bfloat16), rand(20, 24, dtype=torch.bfloat16)
     run = check(add_rows, table, skewed(500, 20), rows, runs="sorted_segments")
-    assert "sort_keys" in run.templates
+    assert "move_digits" in run.templates
 
 
 def test_more_programs_than_a_grid_holds():
