@@ -14,7 +14,7 @@ from ..inductor.buffers import pointwise
 from ..inductor.sizes import is_empty
 from ..inductor.stock_scan import UnsplitScan
 from ..inductor.twins import Lowered, retarget
-from ..nodes import ancestors, value
+from ..nodes import ancestors, reached, value
 from ..report import Refusal
 from ..settings import Settings
 from ..target import Target
@@ -65,12 +65,7 @@ def _take_group(waiting: list[ScanSite]) -> list[ScanSite]:
 
 def _lineage(node: Node) -> set[Node]:
     """All that the node needs, and all that needs it."""
-    later, pending = set(), [node]
-    while pending:
-        fresh = [user for user in pending.pop().users if user not in later]
-        later.update(fresh)
-        pending += fresh
-    return ancestors(node) | later
+    return ancestors(node).union(reached(node.users, lambda later: later.users))
 
 
 def _together(*calls: Any) -> list[Any]:
