@@ -69,6 +69,7 @@ SCATTERS = [
     "{x}.index_put(({src} % {x}.size(0), {dst} % {x}.size(1)), {x}[0, 0], True)",
     "{x}.clone().index_add_({d}, {src}, {values}).index_add_({d}, {dst}, {values})",
     "{base}.index_add({d}, {to}[{flags}], {x}[{at}{flags}])",
+    "{table}.index_add({d}, {to}[:0], {x}[{at}:0])",
     _extreme := "{base}.scatter_reduce({d}, {spread}, {x}, {reduce}, include_self={switch})",
     _index_extreme := "{base}.index_reduce({d}, {to}.long(), {x}, {reduce}, include_self={switch})",
     _mean := "{base}.scatter_reduce({d}, {spread}, {x}, 'mean', include_self={switch})",
@@ -98,6 +99,8 @@ SCANS = [
     "torch.cat([torch.zeros_like({x}[{at}:1]), {x}.cumsum({d})], {d})[{at}:-1]",
     "F.pad({x}, (1, 0))[..., :-1].cumsum(-1)",
     "F.pad({x}.cumsum(-1), (2, 0))",
+    "torch.cat([({x}[{at}:0] + 1).cumsum({d}), {x}], {d})",
+    "{x}[{at}{flags}].cumsum({d}).sum({d})",
     "ops.scan({x}, {d}, reverse={switch}, exclusive={other_switch})",
     "ops.scan({x}, {d}, reverse={switch}, exclusive={other_switch}, starts={flags})",
     _product := "{x}.clamp(-1, 1).cumprod({d})",
@@ -116,6 +119,10 @@ UPDATES = [
     "{table}.scatter_add_({d}, {spread}, {x} * 2)",
     "{x}.index_add_({d}, {dst}, {x}[{at}{src}])",
     "{x}.cumsum_({d})",
+    # The entries of a row add equal values, so the sum of what they find follows no order.
+    "(a := {table}.movedim({d}, 0), found := ops.fetch_add(a, {to}, a[{to}].clamp(0, 1)), "
+    "torch.zeros_like(a).index_add(0, {to}, (found / 4).clamp(0, 1).to(a.dtype)))[-1]",
+    "ops.fetch_add({to}.new_zeros({table}.size({d})), {to}, 1).sort().values",
 ]
 FAMILIES = [SCATTERS, SCANS, POINTWISE, GRAPHS, VIEWS, GATHERS, UPDATES]
 

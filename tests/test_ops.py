@@ -131,6 +131,14 @@ def test_fetch_add_hands_out_each_slot_once(way):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32], ids=str)
+@pytest.mark.parametrize("entries", [1, 3])
+def test_fetch_add_with_one_index_value(entries, dtype):
+    target, index = torch.full((1,), 5, dtype=dtype, device=DEVICE), picks(1, 1).expand(entries)
+    found = ops.fetch_add(target, index, 2)
+    assert sorted(found.tolist()) == [5, 7, 9][:entries] and target.item() == 5 + 2 * entries
+
+
 def test_fetch_add_with_no_entries():
     assert ops.fetch_add(rand(4, 3), picks(4, 0), 1.0).shape == (0, 3)
 

@@ -87,7 +87,10 @@ class Renderer:
     def produce(self, producer: Producer, /, **coordinates: str | None) -> str:
         with self.kernel.snippet() as lines:
             value = OpsWrapper._unwrap(producer.body(self._enter(coordinates, producer.extents)))
-        return f"{self._mark(lines)}{value}.to({triton_type(upcast_compute_type(producer.dtype))})"
+        text = f"{value}.to({triton_type(upcast_compute_type(producer.dtype))})"
+        if len(coordinates) == 1:  # it may serve as an address, even where it is one value
+            text = f"tl.broadcast_to({text}, {next(iter(coordinates))}.shape)"
+        return self._mark(lines) + text
 
     def locate(self, pointer: Pointer, /, **coordinates: str | None) -> str:
         base = self.kernel.args.output(pointer.tensor.get_name())
