@@ -30,6 +30,12 @@ def recurrence(gate, x):
     return torch.ops.addplug.scan(x, 1, "sum", gate, None, True, False)
 
 
+def sums_by_head(first, second, x):
+    """As in the backward of graph attention. Triton 3.6 miscompiles stock's kernel for it."""
+    return [(weight[:, :, None] * x.view(-1, 4, 32)).sum(0) for weight in (first, second)]
+
+
+HEADS = [meta(170_000, 4), meta(170_000, 4), meta(170_000, 128)]
 # The function, its arguments, and whether sizes are dynamic.
 CASES = {
     "odd_add": (add, [meta(4093, 4099, dtype=BF16) for _ in range(2)], False),
@@ -47,6 +53,11 @@ CASES = {
     "small_scatter": (
         lambda b, i, r: b.index_add(0, i, r),
         [meta(16, 1024, dtype=BF16), meta(64, dtype=INDEX), meta(64, 1024, dtype=BF16)],
+        False,
+    ),
+    "one_entry": (
+        lambda b, i, r: b.index_add(1, i, r[:, i]),
+        [meta(8193, 1, dtype=torch.float64), meta(1, dtype=INDEX), meta(8193, 1).double()],
         False,
     ),
     "columns": (lambda x: (x * 2).cumsum(0).relu(), [meta(4096, 6144)], False),
@@ -71,4 +82,5 @@ if __name__ == "__main__":
     import inductor_addplug.library  # noqa: F401
 
     offline.pretend(offline.H100)
-    json.dump({name: offline.describe(*case) for name, case in CASES.items()}, sys.stdout)
+    found = {name: offline.describe(*case) for name, case in CASES.items()}
+    json.dump(found | {"heads": offline.describe(sums_by_head, HEADS, kind="red")}, sys.stdout)

@@ -124,6 +124,7 @@ def binaries(name, source):
             "architecture": re.search(r"sm_\d+", dump)[0],
             "shared": kernel.metadata.shared,
             "registers": int(re.search(r"REG:(\d+)", dump)[1]),
+            "widens_an_overflow": bool(re.search(r"mul\.wide.*, 2147483648;", kernel.asm["ptx"])),
             "spills": len(re.findall(r"\bSTL\b", dump)),
             "accesses": Counter(
                 f"{kind.replace('GSTS', 'G')}{_bits(tail)}" for kind, tail in accesses
@@ -138,9 +139,9 @@ def _bits(modifiers):
     return int(width[1]) if width else 32
 
 
-def describe(fn, args, dynamic=False, options=None):
-    code = generate(fn, args, dynamic, options)
-    sources = re.findall(r"async_compile.triton\('(triton_addplug_\w+)', '''(.*?)'''", code, re.S)
+def describe(fn, args, dynamic=False, kind="addplug"):
+    code = generate(fn, args, dynamic)
+    sources = re.findall(rf"async_compile.triton\('(triton_{kind}_\w+)', '''(.*?)'''", code, re.S)
     calls = code[code.index("def call(") :]
     return {
         "launches": re.findall(r"(\w+)\.run\(", calls)

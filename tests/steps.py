@@ -100,7 +100,7 @@ SCANS = [
     "F.pad({x}, (1, 0))[..., :-1].cumsum(-1)",
     "F.pad({x}.cumsum(-1), (2, 0))",
     "torch.cat([({x}[{at}:0] + 1).cumsum({d}), {x}], {d})",
-    "{x}[{at}{flags}].cumsum({d}).sum({d})",
+    "{x}.detach()[{at}{flags}].cumsum({d}).sum({d}, keepdim=True) + {x}",
     "ops.scan({x}, {d}, reverse={switch}, exclusive={other_switch})",
     "ops.scan({x}, {d}, reverse={switch}, exclusive={other_switch}, starts={flags})",
     _product := "{x}.clamp(-1, 1).cumprod({d})",

@@ -24,6 +24,7 @@ EXPECTED = {
     "dynamic_graph": (10, "sorted_segments"),
     "narrow_graph": (3, "atomic_rows"),
     "small_scatter": (1, "matching_entries"),
+    "one_entry": (1, "matching_entries"),
     "columns": (1, "column_walk"),
     "dynamic_columns": (1, "column_walk"),
     "many_loads": (1, "column_walk"),
@@ -59,11 +60,16 @@ def test_every_config_fits_the_card_without_spills(compiled, case):
             assert binary["shared"] <= SHARED_BYTES and binary["spills"] <= SPILLS, (name, binary)
 
 
-@pytest.mark.parametrize("case", sorted(CASES.keys() - {"small_scatter"}))
+@pytest.mark.parametrize("case", sorted(CASES.keys() - {"small_scatter", "one_entry"}))
 def test_the_main_kernel_moves_sixteen_bytes_a_thread(compiled, case):
     for binary in main_binaries(compiled, case):
         accesses = binary["accesses"]
         assert "LDG128" in accesses and accesses.keys() & {"STG128", "REDG128"}, binary
+
+
+def test_no_overflow_runs_from_an_unused_lane_into_an_address(compiled):
+    binaries = [binary for found in compiled["heads"]["binaries"].values() for binary in found]
+    assert binaries and not any(binary["widens_an_overflow"] for binary in binaries)
 
 
 @pytest.mark.parametrize("case", ["graph", "dynamic_graph", "narrow_graph"])

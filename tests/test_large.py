@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from gpu_code_cases import HEADS, sums_by_head
 from harness import (
     DEVICE,
     FLOATS,
@@ -59,6 +60,12 @@ def test_scans_over_many_programs(shape):
         return n.cumsum(dim), *n.flip(dim).cummax(dim), n.flip(dim).cumsum(dim).flip(dim)
 
     check(fn, picks(2**40, *shape), runs="column_walk" if dim < len(shape) - 1 else "row_split")
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_a_kernel_that_triton_would_miscompile(is_deterministic):
+    torch.use_deterministic_algorithms(is_deterministic)
+    check(sums_by_head, *(picks(3, *tensor.shape).float() for tensor in HEADS), runs=None)
 
 
 def test_tuning_adds_in_place_only_once():

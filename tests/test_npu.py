@@ -1,7 +1,6 @@
 """The Ascend path, on whatever device is here. The checks with Huawei's tools are in `ascend/`."""
 
 import dataclasses
-import functools
 import itertools
 import sys
 from types import SimpleNamespace
@@ -228,8 +227,11 @@ def test_ties_go_to_the_later_step_of_a_backward_scan_in_chunks(check, shape):
 
 
 def test_flips_are_fused_only_where_tiles_survive_them(check):
-    steps = functools.partial(torch.arange, 40, dtype=torch.int32, device=DEVICE)
-    check(lambda x: (x.flip(1) * steps()).cumsum(1).flip(1), rand(9, 40), runs="sum_tiles")
+    def weighted(x):
+        steps = torch.arange(40, dtype=torch.int32, device=x.device)
+        return (x.flip(1) * steps).cumsum(1).flip(1)
+
+    check(weighted, rand(9, 40), runs="sum_tiles")
     check(lambda x: x.flip(0).cumsum(0), rand(9, 40), runs="scan_steps")
     check(lambda x: x.flip(1).cumsum(1), rand(9, 40), runs="sum_tiles", alone=False)
 

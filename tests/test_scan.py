@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from bounds import checked_accesses
 from harness import DEVICE, DTYPES, check, compare, compilations, picks, plugged, rand
 
 # A shape and an axis for each template.
@@ -236,6 +237,12 @@ def test_a_length_that_depends_on_data():
         for n in (50, 0, 1)
     ]
     assert runs[0].templates == ["column_walk"]
+
+
+def test_a_sum_of_a_scan_of_at_most_one_step_reads_nothing_if_there_is_none():
+    nothing = torch.zeros(1, dtype=torch.bool, device=DEVICE)
+    with checked_accesses():
+        check(lambda x, keep: x[keep].cumsum(0).sum(0), rand(1, 40), nothing, runs="column_walk")
 
 
 def test_nothing_to_combine():

@@ -18,17 +18,20 @@ from torch._inductor.codegen.triton_utils import should_unwrap_unspec_arg
 from torch._inductor.ops_handler import WrapperHandler
 from torch._inductor.utils import (
     IndentedBuffer,
+    Placeholder,
     sympy_index_symbol,
     triton_type,
     upcast_compute_type,
 )
 from torch._inductor.virtualized import OpsWrapper, V, ops
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from .launch import Function
+from .miscompiles import guard
 
 
 class _IndexValues(WrapperHandler):
@@ -57,9 +60,17 @@ class _Overrides(TritonKernelOverrides):
 
 
 class StockKernel(TritonKernel):
-    """Stock's kernels also fuse buffers that exist only because of our lowerings."""
+    """Our lowerings lead stock to kernels that it would not have made, and so to its faults."""
 
     overrides = _Overrides
+
+    def codegen_kernel(self, name: str | None = None) -> str:
+        call = f"guard({name or Placeholder.KERNEL_NAME})"
+        return f"{super().codegen_kernel(name)}\nfrom {guard.__module__} import guard\n{call}\n"
+
+    def _has_constant_mask(self, tree: Any) -> bool:
+        """Torch 2.11 leaves a reduction of at most one element unmasked, though it may be empty."""
+        return not free_unbacked_symbols(tree.numel) and super()._has_constant_mask(tree)
 
 
 class InliningKernel(StockKernel):

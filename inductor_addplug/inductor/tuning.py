@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+from .miscompiles import Guarded
 
 _RUNS = 5
 _HOST_LEAD_CYCLES = 1_000_000
 
 
-class Tuner(CachingAutotuner):
+class Tuner(Guarded):
     """Stock's timer counts the host's launch time, which drowns kernels under 100 µs."""
 
     def bench(self, launcher: Any, *args: Any, with_profiler: bool = False, **kwargs: Any) -> float:

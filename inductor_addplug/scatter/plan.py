@@ -328,7 +328,8 @@ def upper_span_tile(width: int) -> Config:
 
 
 def matching_tile(problem: ScatterProblem) -> Config:
-    entries, columns = ceil_pow2(problem.entries), min(ceil_pow2(problem.width), 256)
+    entries = max(ceil_pow2(problem.entries), 2)  # Triton 3.6 cannot compile a scan of one element
+    columns = min(ceil_pow2(problem.width), 256)
     return {"ENTRIES": entries, "BATCH": min(entries, 16), "COLUMNS": columns, "num_warps": 4}
 
 
