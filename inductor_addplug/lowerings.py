@@ -78,5 +78,5 @@ def _sites(
 def _target(family: str, node: Node, settings: Settings) -> Target | Ascend | Refusal:
     target = target_of(tree_leaves(value(node))[0].device, settings)
     if family in settings.disable and not isinstance(target, Ascend):
-        return Refusal(f"the {family} family is disabled; see ADDPLUG_DISABLE and addplug.disable")
+        return Refusal.disabled(family)
     return target

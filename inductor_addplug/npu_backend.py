@@ -102,7 +102,7 @@ def _device(node: Node) -> torch.device:
 
 def _refusal(node: Node, family: str, settings: Settings) -> Refusal | None:
     if family in settings.disable:
-        return Refusal(f"the {family} family is disabled")
+        return Refusal.disabled(family)
     if V.aot_compilation:
         return Refusal("AOTInductor cannot package our Ascend kernels")
     for tensor in _tensors(node, *node.all_input_nodes):

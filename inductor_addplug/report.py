@@ -20,6 +20,10 @@ _NOT_WORK = {"getitem", "sym_size", "view", "reshape", "expand", "unsqueeze", "s
 class Refusal:
     reason: str  # after a semicolon, what the user could change, if anything
 
+    @classmethod
+    def disabled(cls, family: str) -> "Refusal":
+        return cls(f"the {family} family is disabled; see ADDPLUG_DISABLE and addplug.disable")
+
 
 @dataclass(frozen=True)
 class Site:

@@ -12,6 +12,7 @@ from .settings import Settings, read_settings
 DEVICE_TYPES = ("cuda", "npu")  # those that have kernels
 WARP = 32
 VECTOR_BYTES = 16  # the widest access of one thread
+SECTOR_BYTES = 32  # the least that memory moves
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..nodes import value
-from .job import Place
+from .job import Place, axis_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -58,7 +58,7 @@ def compose(dims: Place, place: Place) -> Place:
     """From a place relative to a node, and the node's own, to a place in the frame."""
 
     def follow(dim: int | None) -> int | None:
-        at = None if dim is None else place[max(dim, ~dim)]
+        at = None if dim is None else place[axis_of(dim)]
         return at if at is None or dim is None or dim >= 0 else ~at
 
     return tuple(map(follow, dims))
@@ -69,5 +69,5 @@ def invert(dims: Place, rank: int) -> Place:
     inverse: list[int | None] = [None] * rank
     for own, dim in enumerate(dims):
         if dim is not None:
-            inverse[max(dim, ~dim)] = own if dim >= 0 else ~own
+            inverse[axis_of(dim)] = own if dim >= 0 else ~own
     return inverse

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 from ..report import Refusal
 from ..settings import Settings
-from ..target import VECTOR_BYTES, WARP, Target
+from ..target import SECTOR_BYTES, VECTOR_BYTES, WARP, Target
 from ..tiles import Config, candidates, ceil_pow2, clamp, floor_pow2
 from .problem import ScanProblem
 
 _SMALL_ELEMENTS, _SHORT_LENGTH = 2**16, 128
-_SECTOR = 32
 _TUNED_ELEMENTS = 2**20
 CHUNK_UNIT = 1024  # a chunk is a multiple of this many steps, and so of every tile
 _MOST_CHUNKS = 512
@@ -32,7 +31,8 @@ class ScanPlan:
 def plan_scan(problem: ScanProblem, target: Target, settings: Settings) -> ScanPlan | Refusal:
     along_rows = problem.inner == 1 or (problem.reads_along and not problem.reads_across)
     # Lanes that fill no sector are better scanned one by one, while they stay in the cache.
-    along_rows |= problem.lanes * problem.itemsize < _SECTOR and 2**13 < problem.length <= 2**17
+    is_narrow = problem.lanes * problem.itemsize < SECTOR_BYTES
+    along_rows |= is_narrow and 2**13 < problem.length <= 2**17
     must_repeat = target.deterministic and problem.rounds
     if not (settings.force or must_repeat) and (refusal := _refusal(problem, target, along_rows)):
         return refusal
@@ -49,7 +49,7 @@ def _refusal(problem: ScanProblem, target: Target, along_rows: bool) -> Refusal 
         stock_copes = problem.length <= 8192 or problem.lanes >= 2 * target.cores
     else:
         stock_copes = is_short or problem.lanes >= 64 * target.cores
-    if stock_copes and not along_rows and problem.inner * problem.itemsize < _SECTOR:
+    if stock_copes and not along_rows and problem.inner * problem.itemsize < SECTOR_BYTES:
         return Refusal("its lanes are many, but too narrow to gain from vectors")
     if problem.beside_reduction and stock_copes:
         return Refusal("stock runs it in one kernel with a reduction over the same axis")

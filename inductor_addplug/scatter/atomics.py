@@ -14,8 +14,9 @@ from ..target import WARP
 from ..tiles import ceil_pow2
 from .groups import Groups
 from .operands import Operands
-from .plan import ScatterPlan, atomic_tile
+from .plan import ScatterPlan
 from .spans import Spans
+from .tiling import atomic_tile
 
 _INLINE_REPLICAS = 8  # the most that the finishing kernel reads for one element
 

@@ -12,7 +12,8 @@ from ..inductor.sizes import Expr, ceil_div, fold
 from .groups import Groups
 from .operands import Operands
 from .ordering import Ordering
-from .plan import ScatterPlan, segment_tiles
+from .plan import ScatterPlan
+from .tiling import segment_tiles
 
 
 def rank_within_rows(operands: Operands, plan: ScatterPlan, ordering: Ordering) -> ir.TensorBox:

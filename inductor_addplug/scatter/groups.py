@@ -15,10 +15,9 @@ from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from ..inductor.launch import Producer
 from ..inductor.sizes import Expr, ceil_div
+from ..target import SECTOR_BYTES
 from ..tiles import Config
 from .operands import Operands
-
-_FEWEST_BYTES = 32  # a narrower group would waste part of each sector that it gathers
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,8 @@ class Groups:
         if width.is_number and width > 1:
             message = Producer(operands.message, [operands.entries, width], operands.dtype)
             for run in _runs(message.body):
-                if width % run == 0 and run * operands.dtype.itemsize >= _FEWEST_BYTES:
+                # A narrower group would waste part of each sector that it gathers.
+                if width % run == 0 and run * operands.dtype.itemsize >= SECTOR_BYTES:
                     return cls(width // run, run)
         return cls(1, width)
 

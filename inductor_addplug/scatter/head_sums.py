@@ -21,7 +21,7 @@ from ..target import Target
 from ..tiles import Config
 from .groups import Groups
 from .hoisting import Hoister
-from .plan import head_sum_tiles
+from .tiling import head_sum_tiles
 
 # For each graph being lowered, the indices already checked and narrowed, by their length.
 Hoisters = WeakKeyDictionary[Any, dict[Expr, Hoister]]

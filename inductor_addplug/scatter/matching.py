@@ -6,7 +6,8 @@ from ..inductor.buffers import emit
 from ..inductor.launch import Decision, Launch, Producer
 from ..inductor.sizes import ceil_div
 from .operands import Operands
-from .plan import ScatterPlan, matching_tile
+from .plan import ScatterPlan
+from .tiling import matching_tile
 
 
 def sum_by_matching(operands: Operands, plan: ScatterPlan) -> ir.TensorBox:

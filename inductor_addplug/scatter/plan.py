@@ -10,9 +10,10 @@ import torch
 from ..nodes import accumulator_type
 from ..report import Refusal
 from ..settings import Settings
-from ..target import VECTOR_BYTES, WARP, Target
-from ..tiles import Config, candidates, ceil_pow2, clamp, floor_pow2
+from ..target import SECTOR_BYTES, WARP, Target
+from ..tiles import clamp, floor_pow2
 from .problem import ScatterProblem
+from .tiling import CACHED_BYTES, matching_tile, stays_cached
 
 # Measured on an H200, in microseconds. They only rank strategies, so their ratios matter.
 _LAUNCH = 5.0  # with the host's share
@@ -23,10 +24,7 @@ _SEGMENT_ENTRY = 20e-6
 _ORDER_ENTRY = 43e-6
 _ORDER_LAUNCHES = 5
 
-_SECTOR_BYTES = 32
-_LINE_BYTES = 128
 _CHEAP_REPLICA_CELLS = 2**20  # filling and summing this many costs about a launch
-_CACHED_BYTES = 22 * 2**20  # what stays in L2 beside a stream
 _PRIVATE_CELLS, _PRIVATE_LANES, _PRIVATE_STEPS = 2**22, 8192, 1024
 _MATCHING_ENTRIES, _MATCHING_PROGRAMS = 512, 512
 _LARGE_ENTRIES = 2**15
@@ -191,7 +189,7 @@ def _replicas(problem: ScatterProblem) -> int:
     # Filling and summing them must cost little beside the atomics themselves.
     wanted = min(_CHEAP_REPLICA_CELLS, problem.entries * min(problem.width, 4) // 4) // cells
     # A hub in a row of one sector holds up its cache slice for long.
-    if 4 <= problem.width <= 8 and problem.entries >= 2**20 and 4 * 4 * cells <= _CACHED_BYTES:
+    if 4 <= problem.width <= 8 and problem.entries >= 2**20 and 4 * 4 * cells <= CACHED_BYTES:
         wanted = max(wanted, 4)
     most = 2048 if problem.fixed_output else 4  # workspace must stay in proportion as rows grow
     return floor_pow2(min(wanted, most, problem.entries // (3 * problem.rows)))
@@ -202,10 +200,6 @@ def _is_tiny(problem: ScatterProblem) -> bool:
     programs = problem.rows * -(-problem.width // matching_tile(problem)["COLUMNS"])
     is_fixed = problem.fixed_output and problem.fixed_entries
     return is_fixed and problem.entries <= _MATCHING_ENTRIES and programs <= _MATCHING_PROGRAMS
-
-
-def _stays_cached(problem: ScatterProblem) -> bool:
-    return problem.rows * problem.width * accumulator_type(problem.dtype).itemsize <= _CACHED_BYTES
 
 
 def _is_large(problem: ScatterProblem, settings: Settings) -> bool:
@@ -237,8 +231,8 @@ def _time(problem: ScatterProblem, plan: ScatterPlan, launch: float) -> float:
     if plan.strategy in ("segments", "count"):
         return _ordering_time(problem, launch) + _segments_time(problem, launch)
     row_bytes = problem.width * accumulator_type(problem.dtype).itemsize
-    sectors = -(-row_bytes // _SECTOR_BYTES)
-    sector_time = _CACHED_ATOMIC_SECTOR if _stays_cached(problem) else _ATOMIC_SECTOR
+    sectors = -(-row_bytes // SECTOR_BYTES)
+    sector_time = _CACHED_ATOMIC_SECTOR if stays_cached(problem) else _ATOMIC_SECTOR
     extra_passes = 0 if plan.direct else 2 * plan.replicas
     return (
         (2 if plan.direct else 3) * launch
@@ -251,7 +245,7 @@ def _segments_time(problem: ScatterProblem, launch: float) -> float:
     if _only_counts(problem):
         return launch
     row_bytes = problem.width * problem.dtype.itemsize
-    fetched = max(row_bytes, _SECTOR_BYTES * (1 if problem.rows_contiguous else problem.width))
+    fetched = max(row_bytes, SECTOR_BYTES * (1 if problem.rows_contiguous else problem.width))
     launches = 1 + len(_span_fans(problem))
     return launches * launch + problem.entries * max(_SEGMENT_ENTRY, fetched * _BYTE)
 
@@ -281,59 +275,3 @@ def plan_radix(problem: ScatterProblem) -> RadixPlan:
     digit_bits = max(-(-bits // passes), 5) if problem.fixed_output else _DIGIT_BITS
     # A sort of few entries waits on its slowest warp, so there the warps take less each.
     return RadixPlan(passes, digit_bits, 1024 if problem.entries >= 2**19 else 256)
-
-
-def segment_tiles(width: int, itemsize: int, gathers: bool, tune: bool) -> list[Config]:
-    """A group of lanes sums one row, sixteen bytes a lane.
-
-    Where rows are gathered from a table, one cache line of columns at a time keeps that slice
-    of the table in L2. Where each row is read once, long runs suit DRAM.
-    """
-    vector = max(VECTOR_BYTES // itemsize, 1)
-
-    def tile(row_bytes: int, warps: int) -> Config:
-        columns = min(ceil_pow2(width), row_bytes // itemsize, WARP * 16)
-        lanes = max(columns // min(vector, width & -width), 1)
-        return {"ROWS": max(warps * WARP // lanes, 1), "COLUMNS": columns, "num_warps": warps}
-
-    if gathers:
-        shapes = [(2 * _LINE_BYTES, 1), (_LINE_BYTES, 1), (4 * _LINE_BYTES, 2)]
-    else:
-        shapes = [(8 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 2)]
-    return candidates([tile(*shape) for shape in shapes], tune)
-
-
-def head_sum_tiles(
-    entries: int, heads: int, width: int, itemsize: int, target: Target, settings: Settings
-) -> list[Config]:
-    """None where stock's reduction does as well: with one head, or tables that stay cached."""
-    is_large = settings.force or entries * heads * width >= 2**26
-    if not is_large or heads < 2 or not _SECTOR_BYTES <= width * itemsize <= 8 * _LINE_BYTES:
-        return []
-
-    def tile(row_bytes: int, rows_a_lane: int, warps: int) -> Config:
-        # Few lanes to a row make its sum take few shuffles.
-        columns = min(ceil_pow2(width), row_bytes // itemsize)
-        lanes = max(columns // min(VECTOR_BYTES // itemsize, width & -width), 1)
-        rows = rows_a_lane * max(warps * WARP // lanes, 1)
-        return {"ROWS": rows, "COLUMNS": columns, "num_warps": warps}
-
-    tiles = [tile(_LINE_BYTES, 2, 4), tile(_LINE_BYTES // 2, 1, 4), tile(_LINE_BYTES, 4, 2)]
-    return candidates(tiles, not target.deterministic)
-
-
-def upper_span_tile(width: int) -> Config:
-    """Spans of spans are few, so narrow tiles spread them over more programs."""
-    return segment_tiles(min(width, WARP), 4, gathers=True, tune=False)[0]
-
-
-def matching_tile(problem: ScatterProblem) -> Config:
-    entries = max(ceil_pow2(problem.entries), 2)  # Triton 3.6 cannot compile a scan of one element
-    columns = min(ceil_pow2(problem.width), 256)
-    return {"ENTRIES": entries, "BATCH": min(entries, 16), "COLUMNS": columns, "num_warps": 4}
-
-
-def atomic_tile(problem: ScatterProblem, width: int) -> Config:
-    """Whole rows, or one cache line of them at a time where that keeps the sums in L2."""
-    columns = min(ceil_pow2(width), 128 if _stays_cached(problem) or width < 64 else 32)
-    return {"ENTRIES": clamp(1024 // columns, 16, 256), "COLUMNS": columns, "num_warps": 4}

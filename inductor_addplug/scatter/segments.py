@@ -15,8 +15,9 @@ from .groups import Groups
 from .hoisting import Hoister
 from .operands import Operands
 from .ordering import Ordering
-from .plan import ScatterPlan, lists_spans, segment_tiles, upper_span_tile
+from .plan import ScatterPlan, lists_spans
 from .spans import Load, Spans
+from .tiling import segment_tiles, upper_span_tile
 
 
 class Sorted:
