@@ -53,6 +53,7 @@ def compile_graph(
     our_options: Mapping[str, Any],
     patches: Mapping[str, Any],
 ) -> Callable[..., Any]:
+    _start_compile_workers(inputs, patches)
     from torch._inductor.compile_fx import compile_fx
 
     from . import npu_backend
@@ -62,6 +63,15 @@ def compile_graph(
     correct(graph, settings)
     with npu_backend.prepared(graph, patches):
         return compile_fx(graph, inputs, config_patches=_with_plugin(settings, patches))
+
+
+def _start_compile_workers(inputs: Sequence[Any], patches: Mapping[str, Any]) -> None:
+    """Stock does so only after its slow imports. Until they are up, kernels compile one by one."""
+    from torch._inductor import async_compile, config
+
+    if any(isinstance(given, torch.Tensor) and given.is_cuda for given in inputs):
+        with config.patch(patches):
+            async_compile.AsyncCompile.wakeup()
 
 
 def _parse_arguments(

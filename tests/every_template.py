@@ -45,7 +45,8 @@ def case(template, fn, make, deterministic=False, options=FORCE, **kwargs):
     def run():
         torch.compiler.reset()
         torch.use_deterministic_algorithms(deterministic, warn_only=True)
-        return check(fn, *make(), runs=template, options=options, **kwargs).templates
+        every_config = {**options, "autotune_local_cache": False}
+        return check(fn, *make(), runs=template, options=every_config, **kwargs).templates
 
     return run
 
@@ -85,4 +86,4 @@ CASES = [
 if __name__ == "__main__":
     torch.manual_seed(0)
     for number in sys.argv[1:]:
-        print("ran", *CASES[int(number)]())
+        print("ran", *CASES[int(number)](), flush=True)

@@ -13,7 +13,8 @@ from harness import DEVICE
 import inductor_addplug
 
 TEMPLATES = Path(inductor_addplug.__file__).with_name("templates")
-PROCESSES = 5
+SCRIPT = Path(__file__).with_name("every_template.py")
+PROCESSES = 6
 
 pytestmark = pytest.mark.skipif(
     DEVICE != "cuda" or not shutil.which("compute-sanitizer"),
@@ -21,27 +22,38 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_every_template_is_clean(tool):
-    command = [
+def run_every_template(folder, *launchers):
+    """Under each launcher, all at once. Returns each one's output."""
+    runs = {}
+    for number, launcher in enumerate(launchers):
+        for first in range(PROCESSES):
+            log, cases = folder / f"{number}.{first}.log", range(first, len(CASES), PROCESSES)
+            with log.open("w") as output:
+                runs[log] = subprocess.Popen(
+                    [*launcher, sys.executable, SCRIPT, *map(str, cases)],
+                    # Each tensor gets an allocation of its own, so that its ends are guarded.
+                    env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+                    stdout=output,
+                    stderr=output,
+                )
+    failed = [log.read_text()[:3000] for log, run in runs.items() if run.wait()]
+    assert not failed, "\n".join(failed)
+    return [
+        "".join(log.read_text() for log in folder.glob(f"{number}.*.log"))
+        for number in range(len(launchers))
+    ]
+
+
+def sanitizer(tool):
+    return [
         *("compute-sanitizer", "--tool", tool, "--error-exitcode", "9"),
         *("--kernel-name", "kns=addplug", "--target-processes", "application-only"),
-        *(sys.executable, Path(__file__).with_name("every_template.py")),
     ]
-    runs = [
-        subprocess.Popen(
-            [*command, *map(str, range(first, len(CASES), PROCESSES))],
-            # Each tensor gets an allocation of its own, so that its ends are guarded.
-            env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for first in range(PROCESSES)
-    ]
-    outputs = [run.communicate()[0] for run in runs]
-    print(*(output[:1500] + output[1500:][-1500:] for output in outputs), sep="\n")
-    assert [run.returncode for run in runs] == [0] * PROCESSES
-    lines = "".join(outputs).splitlines()
-    ran = {name for line in lines if line.startswith("ran ") for name in line.split()[1:]}
-    assert ran == {path.name.split(".")[0] for path in TEMPLATES.glob("*.py.jinja")}
+
+
+def test_every_template_is_clean(tmp_path):
+    run_every_template(tmp_path, [])  # compiles once for both tools
+    for output in run_every_template(tmp_path, sanitizer("memcheck"), sanitizer("racecheck")):
+        lines = output.splitlines()
+        ran = {name for line in lines if line.startswith("ran ") for name in line.split()[1:]}
+        assert ran == {path.name.split(".")[0] for path in TEMPLATES.glob("*.py.jinja")}
