@@ -48,6 +48,7 @@ def sanitizer(tool):
     return [
         *("compute-sanitizer", "--tool", tool, "--error-exitcode", "9"),
         *("--kernel-name", "kns=addplug", "--target-processes", "application-only"),
+        *("--launch-timeout", "300"),  # it hangs if importing torch takes longer
     ]
 
 
