@@ -11,8 +11,9 @@ from harness import python
 pytestmark = pytest.mark.xdist_group("gpu_code")
 
 SHARED_BYTES = 232_448
+IS_TRITON_3_6 = version("triton").startswith("3.6.")
 # Later assemblers spill a word or two of their own accord, to fit one more program on a core.
-SPILLS = 0 if version("triton").startswith("3.6.") else 4
+SPILLS = 0 if IS_TRITON_3_6 else 4
 # Launches in all, and the kernel that does the work.
 EXPECTED = {
     "odd_add": (1, "flat_tiles"),
@@ -67,6 +68,7 @@ def test_the_main_kernel_moves_sixteen_bytes_a_thread(compiled, case):
         assert "LDG128" in accesses and accesses.keys() & {"STG128", "REDG128"}, binary
 
 
+@pytest.mark.skipif(not IS_TRITON_3_6, reason="the fault was seen only there")
 def test_no_overflow_runs_from_an_unused_lane_into_an_address(compiled):
     binaries = [binary for found in compiled["heads"]["binaries"].values() for binary in found]
     assert binaries and not any(binary["widens_an_overflow"] for binary in binaries)

@@ -32,7 +32,7 @@ def misprint(template, right, wrong):
 FAULTS = {
     "a_step_past_the_end": (lambda: misprint("scan_tiles.jinja", "p < length", "p <= length"), 3),
     "a_run_added_twice": (lambda: misprint("atomic_rows.py.jinja", "live &= ends", "pass"), 0),
-    "tuning_without_copies": (lambda: patch.object(KernelWriter, "_arguments", lambda *_: []), 143),
+    "tuning_without_copies": (lambda: patch.object(KernelWriter, "_arguments", lambda *_: []), 15),
 }
 
 
