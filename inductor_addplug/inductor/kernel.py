@@ -13,25 +13,22 @@ import sympy
 import torch
 from torch._inductor.codegen.simd import constant_repr
 from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
-from torch._inductor.codegen.triton import TritonKernel, TritonKernelOverrides
 from torch._inductor.codegen.triton_utils import should_unwrap_unspec_arg
 from torch._inductor.ops_handler import WrapperHandler
 from torch._inductor.utils import (
     IndentedBuffer,
-    Placeholder,
     sympy_index_symbol,
     triton_type,
     upcast_compute_type,
 )
-from torch._inductor.virtualized import OpsWrapper, V, ops
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch._inductor.virtualized import OpsWrapper, V
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from .launch import Function
-from .miscompiles import guard
+from .stock_kernel import StockKernel
 
 
 class _IndexValues(WrapperHandler):
@@ -46,31 +43,6 @@ class _IndexValues(WrapperHandler):
         if V.kernel.index_type == torch.int64:  # or an int32 index would overflow its address
             value = self._inner.to_dtype(value, torch.int64)
         return self._inner.indirect_indexing(value, *args, **kwargs)
-
-
-class _Overrides(TritonKernelOverrides):
-    @staticmethod
-    def masked(mask: Any, body: Any, other: Any) -> Any:
-        """Torch 2.11 leaves the mask to a load, even one that fusion has replaced by its value."""
-        value = TritonKernelOverrides.masked(mask, body, other)
-        (result,) = body.graph.output_node().args
-        if result.target == "load" and result.args[1] in V.kernel.cse.store_cache:
-            value = ops.where(mask, value, ops.constant(other, value.dtype))
-        return OpsWrapper._unwrap(value)
-
-
-class StockKernel(TritonKernel):
-    """Our lowerings lead stock to kernels that it would not have made, and so to its faults."""
-
-    overrides = _Overrides
-
-    def codegen_kernel(self, name: str | None = None) -> str:
-        call = f"guard({name or Placeholder.KERNEL_NAME})"
-        return f"{super().codegen_kernel(name)}\nfrom {guard.__module__} import guard\n{call}\n"
-
-    def _has_constant_mask(self, tree: Any) -> bool:
-        """Torch 2.11 leaves a reduction of at most one element unmasked, though it may be empty."""
-        return not free_unbacked_symbols(tree.numel) and super()._has_constant_mask(tree)
 
 
 class InliningKernel(StockKernel):

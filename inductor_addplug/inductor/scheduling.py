@@ -11,9 +11,9 @@ from torch.fx import Node
 from .. import report
 from .buffers import LaunchBuffer
 from .codegen import KernelWriter
-from .kernel import StockKernel
 from .launch import Launch
 from .sizes import fold, product
+from .stock_kernel import StockKernel
 
 # Given the nodes of a kernel and the template that already hosts them, if any: a frame, or None.
 Framer = Callable[[Sequence[Any], str | None], Launch | None]

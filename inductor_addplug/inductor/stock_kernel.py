@@ -1,0 +1,35 @@
+"""Stock's Triton kernel, with its known faults corrected."""
+
+from typing import Any
+
+from torch._inductor.codegen.triton import TritonKernel, TritonKernelOverrides
+from torch._inductor.utils import Placeholder
+from torch._inductor.virtualized import OpsWrapper, V, ops
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from .miscompiles import guard
+
+
+class _Overrides(TritonKernelOverrides):
+    @staticmethod
+    def masked(mask: Any, body: Any, other: Any) -> Any:
+        """Torch 2.11 leaves the mask to a load, even one that fusion has replaced by its value."""
+        value = TritonKernelOverrides.masked(mask, body, other)
+        (result,) = body.graph.output_node().args
+        if result.target == "load" and result.args[1] in V.kernel.cse.store_cache:
+            value = ops.where(mask, value, ops.constant(other, value.dtype))
+        return OpsWrapper._unwrap(value)
+
+
+class StockKernel(TritonKernel):
+    """Our lowerings lead stock to kernels that it would not have made, and so to its faults."""
+
+    overrides = _Overrides
+
+    def codegen_kernel(self, name: str | None = None) -> str:
+        call = f"guard({name or Placeholder.KERNEL_NAME})"
+        return f"{super().codegen_kernel(name)}\nfrom {guard.__module__} import guard\n{call}\n"
+
+    def _has_constant_mask(self, tree: Any) -> bool:
+        """Torch 2.11 leaves a reduction of at most one element unmasked, though it may be empty."""
+        return not free_unbacked_symbols(tree.numel) and super()._has_constant_mask(tree)
