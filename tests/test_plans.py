@@ -1,5 +1,6 @@
 """Plans are pure, so they are checked for many sizes and cards with no device."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -45,6 +46,28 @@ def test_an_input_is_updated_in_place_unless_the_update_dwarfs_it():
 
     assert in_place(2 * 10**6).direct
     assert in_place(10**4) is None
+
+
+@pytest.mark.parametrize(
+    ("rows", "entries", "width", "in_place"),
+    [
+        (200, 3 * 10**6, 1, False),
+        (200, 40_000, 1, True),
+        (10**6, 3 * 10**6, 1, True),
+        (50_000, 3 * 10**6, 3, False),
+        (50_000, 3 * 10**6, 4, True),
+    ],
+)
+def test_contended_and_odd_rows_keep_their_accumulators(rows, entries, width, in_place):
+    problem = ScatterProblem(rows, entries, width, torch.float32)
+    (plan,) = plan_scatters([problem], H100, DEFAULT)
+    assert bool(plan_in_place(problem, plan, True, H100, DEFAULT)) == in_place
+
+
+def test_private_replicas_grow_with_the_entries():
+    histogram = ScatterProblem(100, 3 * 10**7, 1, torch.float32)
+    (plan,) = plan_scatters([histogram], Target(132, 232_448, True), DEFAULT)
+    assert plan.strategy == "private" and histogram.entries <= 1024 * plan.replicas
 
 
 @seeded

@@ -11,7 +11,7 @@ from ..nodes import accumulator_type
 from ..report import Refusal
 from ..settings import Settings
 from ..target import SECTOR_BYTES, WARP, Target
-from ..tiles import clamp, floor_pow2
+from ..tiles import ceil_pow2, clamp, floor_pow2
 from .problem import ScatterProblem
 from .tiling import CACHED_BYTES, matching_tile, stays_cached
 
@@ -87,7 +87,7 @@ def plan_in_place(
     settings: Settings,
 ) -> ScatterPlan | None:
     """The plan to use if the base may be overwritten, where that is better."""
-    if problem.fetches:
+    if problem.fetches or _repays_accumulators(problem, otherwise):
         return None
     if otherwise.direct:
         return otherwise
@@ -162,7 +162,8 @@ def _plan_unordered(
     if is_sparse and (_order_matters(problem, target) or not _adds_directly(problem)):
         return _plan_touched_rows(problem, target, settings)
     if _order_matters(problem, target):
-        lanes = floor_pow2(min(_PRIVATE_CELLS // cells, problem.entries // 16, _PRIVATE_LANES))
+        wanted = max(_PRIVATE_LANES, ceil_pow2(-(-problem.entries // _PRIVATE_STEPS)))
+        lanes = floor_pow2(min(_PRIVATE_CELLS // cells, problem.entries // 16, wanted))
         fits = problem.fixed_output and problem.width < WARP and lanes >= WARP
         if not fits or problem.entries > lanes * _PRIVATE_STEPS:
             return None
@@ -172,9 +173,8 @@ def _plan_unordered(
 
     large = _is_large(problem, settings)
     replicas = _replicas(problem) if large else 1
-    # Three columns take three requests, but one if they are padded to four.
-    vectorises = problem.rows_contiguous and (problem.width <= 2 or problem.width % 4 == 0)
-    direct = replicas == 1 and _adds_directly(problem) and (vectorises or is_sparse or not large)
+    needs_no_padding = _vectorises(problem) or is_sparse or not large
+    direct = replicas == 1 and _adds_directly(problem) and needs_no_padding
     reason = (
         "few, contended bins" if replicas > 4 else "atomics cost less than ordering the entries"
     )
@@ -193,6 +193,17 @@ def _replicas(problem: ScatterProblem) -> int:
         wanted = max(wanted, 4)
     most = 2048 if problem.fixed_output else 4  # workspace must stay in proportion as rows grow
     return floor_pow2(min(wanted, most, problem.entries // (3 * problem.rows)))
+
+
+def _vectorises(problem: ScatterProblem) -> bool:
+    """Three columns take three requests, but one if they are padded to four."""
+    return problem.rows_contiguous and (problem.width <= 2 or problem.width % 4 == 0)
+
+
+def _repays_accumulators(problem: ScatterProblem, plan: ScatterPlan) -> bool:
+    """Whether replicas or padding save more than the launches that fill and sum them."""
+    gains_from_padding = problem.entries >= 2**20 and not _vectorises(problem)
+    return plan.strategy == "atomics" and plan.replicas > (1 if gains_from_padding else 64)
 
 
 def _is_tiny(problem: ScatterProblem) -> bool:
