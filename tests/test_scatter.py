@@ -1,5 +1,7 @@
 """Scatter strategies, dtypes and fusion. The spellings are in `test_scatter_spellings.py`."""
 
+import re
+
 import pytest
 import torch
 from harness import (
@@ -128,6 +130,19 @@ def test_producers_base_and_consumers_fuse():
     assert f"(200, {WIDE})" not in run.code  # the messages are never stored
 
 
+def test_a_table_is_kept_in_the_cache_and_streams_are_not(monkeypatch):
+    def policies():
+        code = check(propagate, *graph(23, 200, WIDE), runs="sorted_segments").code
+        kernel = code[code.index("def triton_addplug_sorted_segments") :]
+        return set(re.findall(r"tl\.(load|store)\(.*eviction_policy='(\w+)'", kernel))
+
+    assert not policies()
+    monkeypatch.setattr("inductor_addplug.scatter.caching.CACHED_BYTES", 1000)
+    torch.compiler.reset()
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert policies() >= {("load", "evict_last"), ("store", "evict_first")}
+
+
 def test_layers_share_an_ordering_and_its_gathered_edges():
     def fn(x, edges, weight):
         for _ in range(3):
@@ -215,6 +230,11 @@ class TestInPlace:
             return before, table[:3] * 2
 
         check(fn, rand(200, 8, dtype=dtype), skewed(200, 20), runs=template)
+
+
+def test_a_histogram_that_is_updated_in_place_uses_replicas():
+    run = check(update_rows, rand(5), picks(5, 6000), rand(6000), runs="atomic_rows")
+    assert "span_totals" in run.templates
 
 
 def test_in_place_through_a_transposed_view():

@@ -40,7 +40,7 @@ def frame(nodes: Sequence[Any], host: str | None, settings: Settings) -> Launch 
         plan.template,
         configs=lambda _: plan.tiles,
         decisions=[Decision(add, plan.reason) for add in adds],
-        keeps_loads=plan.turned_axis is not None,  # measured 2% faster
+        load_eviction=lambda _: None if plan.turned_axis is None else "evict_last",  # 2% faster
         **build(plan, finest_extents(nodes)),
     )
 

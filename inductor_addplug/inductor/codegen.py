@@ -34,7 +34,7 @@ class KernelWriter:
         self.grids = [sympy.Max(1, launch.programs(config)) for config in self.configs]
         if any(grid.is_number and grid >= 2**31 for grid in self.grids):
             raise RuntimeError(f"{launch.template} needs 2^31 programs or more; split the tensors")
-        self.kernel = InliningKernel(self.consumers, self._index_type(), launch.keeps_loads)
+        self.kernel = InliningKernel(self.consumers, self._index_type(), launch)
 
     def write(self) -> None:
         kernel = self.kernel

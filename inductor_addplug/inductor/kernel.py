@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from .launch import Function
+from .launch import Eviction, Function, Launch
 from .stock_kernel import StockKernel
 
 
@@ -46,9 +46,8 @@ class _IndexValues(WrapperHandler):
 
 
 class InliningKernel(StockKernel):
-    def __init__(self, nodes: Sequence[Any], index_type: torch.dtype, keeps_loads: bool) -> None:
-        self.index_type = index_type
-        self.eviction = ", eviction_policy='evict_last'" if keeps_loads else ""
+    def __init__(self, nodes: Sequence[Any], index_type: torch.dtype, launch: Launch) -> None:
+        self.index_type, self.launch = index_type, launch
         self.reach: dict[sympy.Symbol, ValueRanges] = {}
         self.tile_rank = 2
         self.store_tile: tuple[Sequence[sympy.Symbol], Any] = (), None  # coordinates, mask
@@ -129,7 +128,8 @@ class InliningKernel(StockKernel):
 
         masks, fill = self._masks(index), constant_repr(self._load_other or 0)
         guard = f", {conjunction(masks)}, other={fill}" if masks else ""
-        text = f"tl.load({self.address(self.args.input(name), index)}{guard}{self.eviction})"
+        policy = _policy(self.launch.load_eviction(name))
+        text = f"tl.load({self.address(self.args.input(name), index)}{guard}{policy})"
         if dtype != V.graph.get_dtype(name) or dtype == torch.bool:
             text += f".to({triton_type(dtype)})"
         return self.variable(text, dtype, masks)
@@ -141,7 +141,8 @@ class InliningKernel(StockKernel):
         used = V.graph.sizevars.simplify(index).free_symbols
         coordinates, mask = self.store_tile
         address += "".join(f" + 0 * {at}" for at in coordinates if at not in used)
-        self.stores.writeline(f"tl.store({address}, {value}, {mask})")
+        policy = _policy(self.launch.store_eviction)
+        self.stores.writeline(f"tl.store({address}, {value}, {mask}{policy})")
 
     def check_bounds(self, index: sympy.Expr, size: sympy.Expr, lower: bool, upper: bool) -> None:
         if lower or upper:
@@ -169,6 +170,10 @@ class InliningKernel(StockKernel):
     def _masks(self, index: sympy.Expr, within_branch: bool = True) -> list[Any]:
         masks = [mask for variable in self._variables(index) for mask in variable.mask_vars]
         return [*masks, self._load_mask] if within_branch and self._load_mask else masks
+
+
+def _policy(eviction: Eviction | None) -> str:
+    return f", eviction_policy={eviction!r}" if eviction else ""
 
 
 def conjunction(masks: Any) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 from unittest.mock import patch
 
 import sympy
@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from ..tiles import Config
 from .sizes import Digits, Expr
+
+Eviction = Literal["evict_first", "evict_last"]
 
 
 def freeze_reads(load: Callable[..., Any], extents: Sequence[Expr]) -> list[str]:
@@ -96,7 +98,9 @@ class Launch:
     # Sizes whose divisibility decides whether accesses vectorise.
     aligned: Sequence[Expr] = ()
     decisions: Sequence[Decision] = ()
-    keeps_loads: bool = False  # they ask to stay in the cache
+    # When the cache should let go of what is loaded from a buffer, and of what is stored.
+    load_eviction: Callable[[str], Eviction | None] = lambda name: None
+    store_eviction: Eviction | None = None
 
     @property
     def all_producers(self) -> list[Producer]:

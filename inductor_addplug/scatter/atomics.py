@@ -11,12 +11,12 @@ from ..inductor.buffers import by_row, emit, filled, stored
 from ..inductor.launch import Decision, Function, Launch, Pointer, Producer
 from ..inductor.sizes import Expr, ceil_div, estimate
 from ..target import WARP
-from ..tiles import ceil_pow2
+from .caching import load_evictions
 from .groups import Groups
 from .operands import Operands
 from .plan import ScatterPlan
 from .spans import Spans
-from .tiling import atomic_tile
+from .tiling import atomic_tile, private_tile
 
 _INLINE_REPLICAS = 8  # the most that the finishing kernel reads for one element
 
@@ -69,7 +69,7 @@ def add_through_accumulators(operands: Operands, plan: ScatterPlan) -> ir.Tensor
 def _emit_atomics(
     operands: Operands, plan: ScatterPlan, pointer: Pointer, message: Any, width: Expr
 ) -> None:
-    reduction, entries = operands.reduction, operands.entries
+    problem, reduction, entries = operands.site.problem, operands.reduction, operands.entries
 
     def merge_run(began: Any, total: Any, begins: Any, value: Any) -> tuple[Any, Any]:
         return ops.logical_or(began, begins), ops.where(
@@ -77,11 +77,10 @@ def _emit_atomics(
         )
 
     if plan.strategy == "private":
-        template, columns = "private_replicas", ceil_pow2(estimate(width))
-        tile = {"ENTRIES": max(WARP // columns, 1), "COLUMNS": columns, "num_warps": 1}
+        template, tile = "private_replicas", private_tile(estimate(width))
         programs = ceil_div(plan.replicas, tile["ENTRIES"])
     else:
-        template, tile = "atomic_rows", atomic_tile(operands.site.problem, estimate(width))
+        template, tile = "atomic_rows", atomic_tile(problem, estimate(width), plan.large)
         programs = ceil_div(entries, tile["ENTRIES"]) * ceil_div(width, tile["COLUMNS"])
     launch = Launch(
         template,
@@ -101,5 +100,6 @@ def _emit_atomics(
         updates={"accumulator": pointer},
         aligned=[width],
         decisions=[Decision(operands.site.node, plan.reason)],
+        load_eviction=load_evictions(operands),
     )
     emit(launch, operands.device)

@@ -13,7 +13,6 @@ from torch._inductor.sizevars import SimplifyIndexing
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from ..inductor.launch import Producer
 from ..inductor.sizes import Expr, ceil_div
 from ..target import SECTOR_BYTES
 from ..tiles import Config
@@ -30,8 +29,7 @@ class Groups:
         """One group of all columns, if no operand is constant over a run of them."""
         width = operands.width
         if width.is_number and width > 1:
-            message = Producer(operands.message, [operands.entries, width], operands.dtype)
-            for run in _runs(message.body):
+            for run in _runs(operands.message_producer().body):
                 # A narrower group would waste part of each sector that it gathers.
                 if width % run == 0 and run * operands.dtype.itemsize >= SECTOR_BYTES:
                     return cls(width // run, run)

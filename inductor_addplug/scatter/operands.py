@@ -53,6 +53,9 @@ class Operands:
     def message(self, entry: Expr, column: Expr) -> Any:
         return self.reduction.lift(self._source(self._frame_point(entry, column)))
 
+    def message_producer(self) -> Producer:
+        return Producer(self.message, [self.entries, self.width], self.reduction.dtype)
+
     def base(self, row: Expr, column: Expr) -> Any:
         return self._base(self.output_point(row, column))
 

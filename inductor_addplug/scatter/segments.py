@@ -11,6 +11,7 @@ from torch.utils._sympy.functions import FloorDiv
 from ..inductor.buffers import emit, stored
 from ..inductor.launch import Decision, Launch, Pointer, Producer
 from ..inductor.sizes import Expr, estimate
+from .caching import load_evictions, store_eviction
 from .groups import Groups
 from .hoisting import Hoister
 from .operands import Operands
@@ -103,6 +104,8 @@ def sum_segments(
         functions=reduction.functions,
         aligned=[width],
         decisions=[Decision(operands.site.node, plan.reason)],
+        load_eviction=load_evictions(operands),
+        store_eviction=store_eviction(operands),
         **destination,
     )
     results = emit(launch, operands.device)

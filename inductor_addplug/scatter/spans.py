@@ -12,6 +12,7 @@ from ..inductor.buffers import by_row, emit, filled, reader
 from ..inductor.launch import Launch, Pointer, Producer, dense_layout
 from ..inductor.sizes import Expr, ceil_div, fits_int32
 from ..tiles import Config
+from .caching import load_evictions
 from .groups import Groups
 from .operands import Operands
 
@@ -83,5 +84,6 @@ class Spans:
             functions=reduction.functions,
             arrays={"totals": dense_layout(device, reduction.dtype, [self.room * width])},
             aligned=[width],
+            load_eviction=load_evictions(operands),
         )
         return by_row(emit(launch, device)[0], width)

@@ -28,7 +28,7 @@ def segment_tiles(width: int, itemsize: int, gathers: bool, tune: bool) -> list[
         return {"ROWS": max(warps * WARP // lanes, 1), "COLUMNS": columns, "num_warps": warps}
 
     if gathers:
-        shapes = [(2 * _LINE_BYTES, 1), (_LINE_BYTES, 1), (4 * _LINE_BYTES, 2)]
+        shapes = [(_LINE_BYTES, 1), (2 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 2)]
     else:
         shapes = [(8 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 2)]
     return candidates([tile(*shape) for shape in shapes], tune)
@@ -64,7 +64,15 @@ def matching_tile(problem: ScatterProblem) -> Config:
     return {"ENTRIES": entries, "BATCH": min(entries, 16), "COLUMNS": columns, "num_warps": 4}
 
 
-def atomic_tile(problem: ScatterProblem, width: int) -> Config:
+def atomic_tile(problem: ScatterProblem, width: int, merges_runs: bool) -> Config:
     """Whole rows, or one cache line of them at a time where that keeps the sums in L2."""
     columns = min(ceil_pow2(width), 128 if stays_cached(problem) or width < 64 else 32)
-    return {"ENTRIES": clamp(1024 // columns, 16, 256), "COLUMNS": columns, "num_warps": 4}
+    is_one_warp = merges_runs and columns <= 4  # which needs no barrier to merge its runs
+    cells, warps = (512, 1) if is_one_warp else (1024, 4)
+    return {"ENTRIES": clamp(cells // columns, 16, 256), "COLUMNS": columns, "num_warps": warps}
+
+
+def private_tile(width: int) -> Config:
+    """One cell for each thread."""
+    columns = ceil_pow2(width)
+    return {"ENTRIES": max(WARP // columns, 1), "COLUMNS": columns, "num_warps": 1}
