@@ -83,4 +83,5 @@ if __name__ == "__main__":
 
     offline.pretend(offline.H100)
     found = {name: offline.describe(*case) for name, case in CASES.items()}
+    found["late"] = offline.compiled_late(*CASES["graph"])
     json.dump(found | {"heads": offline.describe(sums_by_head, HEADS, kind="red")}, sys.stdout)

@@ -3,6 +3,7 @@
 It must run in a process of its own, without the interpreter and without a device.
 """
 
+import ast
 import re
 import subprocess
 import tempfile
@@ -15,6 +16,7 @@ import torch.utils._triton
 import triton
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import scheduler
+from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.graph import GraphLowering
@@ -99,6 +101,19 @@ def generate(fn, args, dynamic=False, options=None):
     except _Generated as generated:
         return generated.args[0]
     raise AssertionError("no code was generated")
+
+
+def compiled_late(fn, args, dynamic):
+    """For each kernel that the module asks for, whether the workers had not yet been given it."""
+    with (
+        patch.object(AsyncCompile, "use_process_pool", return_value=True),
+        patch.object(AsyncCompile, "wakeup"),
+        patch.object(AsyncCompile, "triton") as submit,
+    ):
+        code = generate(fn, args, dynamic)
+    given = {call.args[1] for call in submit.call_args_list}
+    asked = re.findall(r"async_compile.triton\('\w+', ('''.*?''')", code, re.S)
+    return [ast.literal_eval(source) not in given for source in asked]
 
 
 def binaries(name, source):

@@ -68,6 +68,10 @@ def test_the_main_kernel_moves_sixteen_bytes_a_thread(compiled, case):
         assert "LDG128" in accesses and accesses.keys() & {"STG128", "REDG128"}, binary
 
 
+def test_kernels_compile_while_the_next_are_written(compiled):
+    assert compiled["late"] and not any(compiled["late"])
+
+
 @pytest.mark.skipif(not IS_TRITON_3_6, reason="the fault was seen only there")
 def test_no_overflow_runs_from_an_unused_lane_into_an_address(compiled):
     binaries = [binary for found in compiled["heads"]["binaries"].values() for binary in found]

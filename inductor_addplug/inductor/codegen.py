@@ -5,6 +5,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.common import ArgName, ConstexprArg
 from torch._inductor.codegen.triton_utils import config_of, equal_1_arg_indices, signature_to_meta
 from torch._inductor.runtime.hints import DeviceProperties
@@ -148,10 +149,13 @@ class KernelWriter:
         if anonymous not in wrapper.src_to_kernel:
             name = f"triton_addplug_{self.launch.template}_{wrapper.next_kernel_suffix()}"
             wrapper.src_to_kernel[anonymous] = name
-            text = source(name).replace("\\", "\\\\").replace("'''", "\\'\\'\\'")
+            text = f"\n{source(name).strip()}\n"
+            if AsyncCompile.use_process_pool():  # it compiles while the next kernels are written
+                AsyncCompile().triton(name, text)
+            text = text.replace("\\", "\\\\").replace("'''", "\\'\\'\\'")
             wrapper.define_kernel(
                 name,
-                f"async_compile.triton({name!r}, '''\n{text}''', device_str={self.device.type!r})",
+                f"async_compile.triton({name!r}, '''{text}''', device_str={self.device.type!r})",
                 "\n".join(get_kernel_metadata(self.nodes, wrapper)),
             )
         grids = [grid for grid in self.grids if not grid.is_number]

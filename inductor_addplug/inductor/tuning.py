@@ -1,6 +1,7 @@
-"""Timing a kernel's configs on its first call. Generated kernels import this."""
+"""Compiling and timing a kernel's configs. Generated kernels import this."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -12,9 +13,16 @@ _HOST_LEAD_CYCLES = 1_000_000
 
 
 class Tuner(Guarded):
-    """Stock's timer counts the host's launch time, which drowns kernels under 100 µs."""
+    def _precompile_worker(self) -> None:
+        """Stock compiles configs in turn. It then finds them cached, or meets their errors."""
+        with ThreadPoolExecutor() as threads:
+            for config in self.configs or ():
+                meta = self._create_compile_meta(config)
+                threads.submit(self._create_compile_options, config, meta)  # which compiles
+        super()._precompile_worker()
 
     def bench(self, launcher: Any, *args: Any, with_profiler: bool = False, **kwargs: Any) -> float:
+        """Stock's timer counts the host's launch time, which drowns kernels under 100 µs."""
         stream = torch.cuda.current_stream()
         cache_bytes = torch.cuda.get_device_properties(stream.device).L2_cache_size
         evictor_bytes = min(cache_bytes, self._uncopied_bytes(args))
