@@ -52,7 +52,7 @@ def replay_rows(operands: Operands, plan: ScatterPlan, ordering: Ordering) -> li
             "first_of": Producer(ordering.first, [rows], torch.int64),
             "count_of": Producer(ordering.count, [rows], torch.int64),
             "entry_at": as_producer(ordering.entries),
-            "message": Producer(operands.message, [entries, width], operands.reduction.dtype),
+            "message": operands.message_producer(),
             "base": Producer(operands.base, [rows, width], dtype),
         },
         arrays={

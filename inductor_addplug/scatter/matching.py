@@ -19,7 +19,7 @@ def sum_by_matching(operands: Operands, plan: ScatterPlan) -> ir.TensorBox:
         sizes={"rows": rows, "entries": entries, "width": width},
         producers={
             "row_of": operands.row_producer(),
-            "message": Producer(operands.message, [entries, width], operands.reduction.dtype),
+            "message": operands.message_producer(),
             "base": Producer(operands.base, [rows, width], operands.dtype),
         },
         functions=operands.reduction.functions,
