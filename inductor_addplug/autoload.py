@@ -25,8 +25,11 @@ def autoload() -> None:
 
     class InductorWithAddplug(torch._TorchCompileInductorWrapper):
         def __init__(self, mode: str | None, options: Any, *args: Any, **kwargs: Any) -> None:
+            from .backend import load_compiler
+
             self.addplug_options, options = split_options(options)
             super().__init__(mode, options, *args, **kwargs)
+            load_compiler(self.config)
 
         def __eq__(self, other: Any) -> bool:
             return super().__eq__(other) and self.addplug_options == other.addplug_options

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -47,6 +48,22 @@ def inductor_configs(options: Mapping[str, Any] | None = None) -> dict[str, Any]
     return _with_plugin(read_settings(ours), patches)
 
 
+def load_compiler(patches: Mapping[str, Any]) -> None:
+    """For `torch.compile()` itself, where stock too imports Inductor.
+
+    The parent of the compile workers takes seconds to start, and we have more kernels for them
+    than stock has. It forks no worker until a compilation wakes it.
+    """
+    if complaint():  # the first call raises it
+        return
+    from torch._inductor import async_compile, config
+
+    if torch.cuda.is_initialized():
+        with config.patch(patches):
+            async_compile.AsyncCompile.warm_pool()
+    importlib.import_module("torch._inductor.compile_fx")
+
+
 def compile_graph(
     graph: torch.fx.GraphModule,
     inputs: Sequence[Any],
@@ -66,7 +83,7 @@ def compile_graph(
 
 
 def _start_compile_workers(inputs: Sequence[Any], patches: Mapping[str, Any]) -> None:
-    """Stock does so only after its slow imports. Until they are up, kernels compile one by one."""
+    """Until they are up, kernels compile one by one."""
     from torch._inductor import async_compile, config
 
     if any(isinstance(given, torch.Tensor) and given.is_cuda for given in inputs):

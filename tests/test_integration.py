@@ -200,6 +200,34 @@ def test_the_variable_plugs_into_an_unchanged_script_and_logs_every_time():
     assert done.stderr.count("column_walk") == 2
 
 
+WORKERS = """
+import sys, torch
+from unittest.mock import patch
+from torch._inductor import config
+from torch._inductor.async_compile import AsyncCompile
+with (
+    patch("torch.cuda.is_initialized", return_value={uses_gpu}),
+    patch.object(AsyncCompile, "warm_pool", lambda: print("started", config.compile_threads)),
+):
+    torch.compile(torch.cumsum, {arguments})
+assert "torch._inductor.compile_fx" in sys.modules
+"""
+
+
+@pytest.mark.parametrize(
+    ("uses_gpu", "arguments", "switch", "printed"),
+    [
+        (True, "backend='addplug'", "0", "started 5"),
+        (False, "backend='addplug'", "0", ""),
+        (True, "options={'compile_threads': 3}", "1", "started 3"),
+    ],
+)
+def test_the_compiler_loads_before_the_first_call(uses_gpu, arguments, switch, printed):
+    script = WORKERS.format(uses_gpu=uses_gpu, arguments=arguments)
+    done = python("-c", script, ADDPLUG=switch, TORCHINDUCTOR_COMPILE_THREADS="5")
+    assert (done.returncode, done.stdout.strip()) == (0, printed), done.stderr
+
+
 def test_without_the_variable_nothing_changes():
     assert "ours True" not in run_script(ADDPLUG_FORCE="1").stdout
 
