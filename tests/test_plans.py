@@ -10,6 +10,7 @@ from inductor_addplug.scan.plan import CHUNK_UNIT, plan_scan
 from inductor_addplug.scan.problem import ScanProblem
 from inductor_addplug.scatter.plan import plan_in_place, plan_scatters
 from inductor_addplug.scatter.problem import ScatterProblem
+from inductor_addplug.scatter.tiling import atomic_tiles
 from inductor_addplug.settings import Settings
 from inductor_addplug.target import WARP, Target
 
@@ -62,6 +63,36 @@ def test_contended_and_odd_rows_keep_their_accumulators(rows, entries, width, in
     problem = ScatterProblem(rows, entries, width, torch.float32)
     (plan,) = plan_scatters([problem], H100, DEFAULT)
     assert bool(plan_in_place(problem, plan, True, H100, DEFAULT)) == in_place
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 5, 8, 10, 17])
+def test_a_narrow_sum_that_few_entries_contend_for_goes_straight_to_its_result(width):
+    (plan,) = plan_scatters(
+        [ScatterProblem(70_000, 1_200_000, width, torch.float32)], H100, DEFAULT
+    )
+    assert plan.direct
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        ScatterProblem(2000, 1_200_000, 1, torch.float32),
+        ScatterProblem(70_000, 20_000_000, 1, torch.float32),
+        ScatterProblem(70_000, 1_200_000, 3, torch.float32),
+        ScatterProblem(70_000, 1_200_000, 8, torch.bfloat16),
+    ],
+    ids=["contended", "long", "padded", "needs_accumulators"],
+)
+def test_replicas_are_kept_where_they_pay_or_cost_little(problem):
+    (plan,) = plan_scatters([problem], H100, DEFAULT)
+    assert plan.strategy == "atomics" and plan.replicas > 1
+
+
+def test_a_large_table_is_not_copied_to_tune_its_atomics():
+    def tiles(rows):
+        return atomic_tiles(ScatterProblem(rows, 10**6, 4, torch.float32), 4, True, tune=True)
+
+    assert (len(tiles(10**5)), len(tiles(10**8))) == (2, 1)
 
 
 def test_private_replicas_grow_with_the_entries():

@@ -18,6 +18,7 @@ from harness import (
 )
 
 from inductor_addplug import ops
+from inductor_addplug.scatter import tiling
 
 WIDE, NARROW = 128, 3
 STRATEGIES = [(WIDE, "sorted_segments"), (NARROW, "atomic_rows")]
@@ -188,6 +189,23 @@ def test_a_source_that_branches_is_not_hoisted():
         )
 
     check(fn, rand(9, WIDE), picks(9, 80), picks(9, 80), runs="sorted_segments")
+
+
+@pytest.mark.parametrize("tile", [0, 1])
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [(1, torch.float32), (3, torch.float32), (5, torch.float32), (10, torch.int16)],
+)
+def test_each_tile_of_narrow_atomics(monkeypatch, tile, width, dtype):
+    def fn(table, src, dst):
+        return torch.zeros_like(table).index_add(0, dst, table[src])
+
+    monkeypatch.setattr(tiling, "candidates", lambda tiles, tune: [tiles[tile]])
+    args = rand(150, width, dtype=dtype), picks(150, 333), skewed(150, 333).sort().values
+    uncached = {**FORCE, "fx_graph_cache": False}  # its key lacks the tile
+    run = check(fn, *args, runs="atomic_rows", options=uncached)
+    is_short = re.search(r"'ENTRIES': (32|64), 'COLUMNS': \d+, 'num_warps': 1,", run.code)
+    assert bool(is_short) == (tile == 1)
 
 
 def test_few_bins_use_replicas():

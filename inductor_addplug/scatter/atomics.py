@@ -11,12 +11,13 @@ from ..inductor.buffers import by_row, emit, filled, stored
 from ..inductor.launch import Decision, Function, Launch, Pointer, Producer
 from ..inductor.sizes import Expr, ceil_div, estimate
 from ..target import WARP
+from ..tiles import Config
 from .caching import load_evictions
 from .groups import Groups
 from .operands import Operands
-from .plan import ScatterPlan
+from .plan import PADDED_WIDTH, ScatterPlan
 from .spans import Spans
-from .tiling import atomic_tile, private_tile
+from .tiling import atomic_tiles, private_tile
 
 _INLINE_REPLICAS = 8  # the most that the finishing kernel reads for one element
 
@@ -32,7 +33,8 @@ def add_through_accumulators(operands: Operands, plan: ScatterPlan) -> ir.Tensor
     """Accumulators lie as `[replica, row, column]`; one more column counts entries if need be."""
     reduction, rows, width = operands.reduction, operands.rows, operands.width
     columns = width + int(reduction.needs_count)
-    if columns.is_number and columns > 2:  # four to a request
+    is_padded = reduction.needs_count or width == PADDED_WIDTH
+    if is_padded and columns.is_number and columns > 2:  # four to a request
         columns = 4 * ceil_div(columns, 4)
 
     def message(entry: Expr, column: Expr) -> Any:
@@ -76,16 +78,22 @@ def _emit_atomics(
             begins, value, reduction.merge(total, value)
         )
 
+    def programs(tile: Config) -> Expr:
+        if plan.strategy == "private":
+            return ceil_div(plan.replicas, tile["ENTRIES"])
+        return ceil_div(entries, tile["ENTRIES"]) * ceil_div(width, tile["COLUMNS"])
+
     if plan.strategy == "private":
-        template, tile = "private_replicas", private_tile(estimate(width))
-        programs = ceil_div(plan.replicas, tile["ENTRIES"])
+        template, tiles = "private_replicas", [private_tile(estimate(width))]
     else:
-        template, tile = "atomic_rows", atomic_tile(problem, estimate(width), plan.large)
-        programs = ceil_div(entries, tile["ENTRIES"]) * ceil_div(width, tile["COLUMNS"])
+        template, tiles = (
+            "atomic_rows",
+            atomic_tiles(problem, estimate(width), plan.large, plan.tune),
+        )
     launch = Launch(
         template,
-        configs=lambda _: [tile],
-        programs=lambda _: programs,
+        configs=lambda _: tiles,
+        programs=programs,
         sizes={"entries": entries, "width": width, "REPLICAS": plan.replicas},
         options={
             "atomic": "tl.atomic_max" if reduction.is_extreme else "tl.atomic_add",

@@ -24,6 +24,8 @@ _SEGMENT_ENTRY = 20e-6
 _ORDER_ENTRY = 43e-6
 _ORDER_LAUNCHES = 5
 
+PADDED_WIDTH = 3  # wider rows lose more to the padding's mask than they gain from whole vectors
+
 _CHEAP_REPLICA_CELLS = 2**20  # filling and summing this many costs about a launch
 _PRIVATE_CELLS, _PRIVATE_LANES, _PRIVATE_STEPS = 2**22, 8192, 1024
 _MATCHING_ENTRIES, _MATCHING_PROGRAMS = 512, 512
@@ -94,7 +96,8 @@ def plan_in_place(
     reason = "the table is updated in place"
     if _adds_directly(problem) and not _order_matters(problem, target):
         large = _is_large(problem, settings)
-        plan = ScatterPlan("atomics", reason, target.cores, direct=True, large=large)
+        tune = large and not target.deterministic
+        plan = ScatterPlan("atomics", reason, target.cores, direct=True, large=large, tune=tune)
         # A new tensor is read and written once, and once more to be copied into an input.
         # Half of the first is free, since consumers would have read the table anyway.
         passes = 4 if is_input else 1
@@ -172,14 +175,17 @@ def _plan_unordered(
         )
 
     large = _is_large(problem, settings)
-    replicas = _replicas(problem) if large else 1
-    needs_no_padding = _vectorises(problem) or is_sparse or not large
-    direct = replicas == 1 and _adds_directly(problem) and needs_no_padding
+    may_be_direct = _adds_directly(problem) and (problem.rows_contiguous or is_sparse or not large)
+    replicas = (
+        _replicas(problem) if large and (not may_be_direct or _repays_replicas(problem)) else 1
+    )
+    direct = may_be_direct and replicas == 1
     reason = (
         "few, contended bins" if replicas > 4 else "atomics cost less than ordering the entries"
     )
+    tune = large and not target.deterministic
     return ScatterPlan(
-        "atomics", reason, target.cores, replicas=replicas, direct=direct, large=large
+        "atomics", reason, target.cores, replicas=replicas, direct=direct, large=large, tune=tune
     )
 
 
@@ -188,22 +194,36 @@ def _replicas(problem: ScatterProblem) -> int:
     cells = problem.rows * problem.width
     # Filling and summing them must cost little beside the atomics themselves.
     wanted = min(_CHEAP_REPLICA_CELLS, problem.entries * min(problem.width, 4) // 4) // cells
-    # A hub in a row of one sector holds up its cache slice for long.
-    if 4 <= problem.width <= 8 and problem.entries >= 2**20 and 4 * 4 * cells <= CACHED_BYTES:
+    # A hub in a row of one sector holds up its cache slice for long. So many replicas slow an
+    # even index by a sixth, which only a scatter that needs accumulators anyway can afford.
+    is_one_sector = 4 <= problem.width <= 8 and not _adds_directly(problem)
+    if is_one_sector and problem.entries >= 2**20 and 4 * 4 * cells <= CACHED_BYTES:
         wanted = max(wanted, 4)
     most = 2048 if problem.fixed_output else 4  # workspace must stay in proportion as rows grow
     return floor_pow2(min(wanted, most, problem.entries // (3 * problem.rows)))
 
 
-def _vectorises(problem: ScatterProblem) -> bool:
-    """Three columns take three requests, but one if they are padded to four."""
-    return problem.rows_contiguous and (problem.width <= 2 or problem.width % 4 == 0)
+def _repays_replicas(problem: ScatterProblem) -> bool:
+    """Whether they are worth a launch more than stock takes, even if the index has no hub."""
+    is_contended = problem.entries >= 128 * problem.rows * problem.width
+    hides_a_launch = problem.entries * _sectors(problem) >= 6 * 2**20
+    return is_contended or hides_a_launch or _gains_from_layout(problem)
+
+
+def _gains_from_layout(problem: ScatterProblem) -> bool:
+    """A row of accumulators takes one request where the result's row would take several."""
+    return problem.entries >= 2**20 and (
+        problem.width == PADDED_WIDTH or not problem.rows_contiguous
+    )
+
+
+def _sectors(problem: ScatterProblem) -> int:
+    return -(-problem.width * accumulator_type(problem.dtype).itemsize // SECTOR_BYTES)
 
 
 def _repays_accumulators(problem: ScatterProblem, plan: ScatterPlan) -> bool:
     """Whether replicas or padding save more than the launches that fill and sum them."""
-    gains_from_padding = problem.entries >= 2**20 and not _vectorises(problem)
-    return plan.strategy == "atomics" and plan.replicas > (1 if gains_from_padding else 64)
+    return plan.strategy == "atomics" and plan.replicas > (1 if _gains_from_layout(problem) else 64)
 
 
 def _is_tiny(problem: ScatterProblem) -> bool:
@@ -242,12 +262,11 @@ def _time(problem: ScatterProblem, plan: ScatterPlan, launch: float) -> float:
     if plan.strategy in ("segments", "count"):
         return _ordering_time(problem, launch) + _segments_time(problem, launch)
     row_bytes = problem.width * accumulator_type(problem.dtype).itemsize
-    sectors = -(-row_bytes // SECTOR_BYTES)
     sector_time = _CACHED_ATOMIC_SECTOR if stays_cached(problem) else _ATOMIC_SECTOR
     extra_passes = 0 if plan.direct else 2 * plan.replicas
     return (
         (2 if plan.direct else 3) * launch
-        + problem.entries * (_ATOMIC_ENTRY + sectors * sector_time)
+        + problem.entries * (_ATOMIC_ENTRY + _sectors(problem) * sector_time)
         + problem.rows * row_bytes * extra_passes * _BYTE
     )
 

@@ -64,12 +64,19 @@ def matching_tile(problem: ScatterProblem) -> Config:
     return {"ENTRIES": entries, "BATCH": min(entries, 16), "COLUMNS": columns, "num_warps": 4}
 
 
-def atomic_tile(problem: ScatterProblem, width: int, merges_runs: bool) -> Config:
+def atomic_tiles(
+    problem: ScatterProblem, width: int, merges_runs: bool, tune: bool
+) -> list[Config]:
     """Whole rows, or one cache line of them at a time where that keeps the sums in L2."""
     columns = min(ceil_pow2(width), 128 if stays_cached(problem) or width < 64 else 32)
     is_one_warp = merges_runs and columns <= 4  # which needs no barrier to merge its runs
     cells, warps = (512, 1) if is_one_warp else (1024, 4)
-    return {"ENTRIES": clamp(cells // columns, 16, 256), "COLUMNS": columns, "num_warps": warps}
+    tiles = [{"ENTRIES": clamp(cells // columns, 16, 256), "COLUMNS": columns, "num_warps": warps}]
+    if width <= WARP:
+        # Short tiles suit an index that jumps about. If it does not, they start too many programs.
+        entries = 2 * WARP if problem.width in (1, 2, 4) else WARP
+        tiles.append({"ENTRIES": entries, "COLUMNS": columns, "num_warps": 1})
+    return candidates(tiles, tune and stays_cached(problem))  # tuning copies the table
 
 
 def private_tile(width: int) -> Config:
