@@ -55,6 +55,7 @@ CASES = [
     case("flat_tiles", torch.add, lambda: (rand(37, 4099, dtype=torch.bfloat16), rand(37, 1))),
     case("row_tiles", torch.add, lambda: (rand(3, 131, 77), rand(3, 77, 131).mT), dynamic=True),
     case("atomic_rows", propagate, lambda: graph(301, 5003, 3)),
+    case("atomic_rows", propagate, lambda: graph(11, 5003, 3)),
     case("place_entries", propagate, lambda: graph(1001, 40_001, 129)),
     case(
         "span_totals", propagate, lambda: graph(301, 9001, 136), dynamic=True, grad=True, slack=99

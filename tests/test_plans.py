@@ -65,7 +65,7 @@ def test_contended_and_odd_rows_keep_their_accumulators(rows, entries, width, in
     assert bool(plan_in_place(problem, plan, True, H100, DEFAULT)) == in_place
 
 
-@pytest.mark.parametrize("width", [1, 2, 4, 5, 8, 10, 17])
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 5, 8, 10, 17])
 def test_a_narrow_sum_that_few_entries_contend_for_goes_straight_to_its_result(width):
     (plan,) = plan_scatters(
         [ScatterProblem(70_000, 1_200_000, width, torch.float32)], H100, DEFAULT
@@ -78,7 +78,7 @@ def test_a_narrow_sum_that_few_entries_contend_for_goes_straight_to_its_result(w
     [
         ScatterProblem(2000, 1_200_000, 1, torch.float32),
         ScatterProblem(70_000, 20_000_000, 1, torch.float32),
-        ScatterProblem(70_000, 1_200_000, 3, torch.float32),
+        ScatterProblem(70_000, 3_000_000, 3, torch.float32),
         ScatterProblem(70_000, 1_200_000, 8, torch.bfloat16),
     ],
     ids=["contended", "long", "padded", "needs_accumulators"],

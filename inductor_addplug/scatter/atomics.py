@@ -86,10 +86,8 @@ def _emit_atomics(
     if plan.strategy == "private":
         template, tiles = "private_replicas", [private_tile(estimate(width))]
     else:
-        template, tiles = (
-            "atomic_rows",
-            atomic_tiles(problem, estimate(width), plan.large, plan.tune),
-        )
+        template = "atomic_rows"
+        tiles = atomic_tiles(problem, estimate(width), plan.large, plan.tune)
     launch = Launch(
         template,
         configs=lambda _: tiles,

@@ -176,9 +176,8 @@ def _plan_unordered(
 
     large = _is_large(problem, settings)
     may_be_direct = _adds_directly(problem) and (problem.rows_contiguous or is_sparse or not large)
-    replicas = (
-        _replicas(problem) if large and (not may_be_direct or _repays_replicas(problem)) else 1
-    )
+    is_replicated = large and (not may_be_direct or _repays_replicas(problem))
+    replicas = _replicas(problem) if is_replicated else 1
     direct = may_be_direct and replicas == 1
     reason = (
         "few, contended bins" if replicas > 4 else "atomics cost less than ordering the entries"
@@ -212,9 +211,9 @@ def _repays_replicas(problem: ScatterProblem) -> bool:
 
 def _gains_from_layout(problem: ScatterProblem) -> bool:
     """A row of accumulators takes one request where the result's row would take several."""
-    return problem.entries >= 2**20 and (
-        problem.width == PADDED_WIDTH or not problem.rows_contiguous
-    )
+    # Padding saves little for each entry, and costs a pass over the rows.
+    repays_padding = problem.width == PADDED_WIDTH and problem.entries >= 32 * problem.rows
+    return problem.entries >= 2**20 and (repays_padding or not problem.rows_contiguous)
 
 
 def _sectors(problem: ScatterProblem) -> int:
