@@ -165,10 +165,9 @@ SECTIONS = [
 PARTS = list(dict.fromkeys(section.part for section in SECTIONS))
 MODES = list(dict.fromkeys(mode for section in SECTIONS for mode in section.modes))
 
-# The panels of the headline chart. The last two end with a row that has nothing to gain.
+# The panels of the headline chart. Each ends with a row that has nothing to gain.
 HEADLINE = {
-    # The transformer's step waits on the host, whose noise would show as a gain or a loss.
-    "Training step": [name for name in _TRAINING if not name.startswith("transformer")],
+    "Training step": [*_TRAINING],
     "Inference": ["GCN, inference", "DLRM, inference", "transformer, bf16, inference"],
     "Operators": [_GRAPH, _HALF_GRAPH, _COLUMNS, "cumsum, flat", _ROW_ADD, "add, dense, bf16"],
 }

@@ -17,7 +17,7 @@ Run = Callable[..., Tensor]
 
 # What max-autotune turns on, less CUDA graphs and the search over matrix products.
 _MAX_AUTOTUNE = {"max_autotune_pointwise": True, "coordinate_descent_tuning": True}
-_MODEL_LEAD_MS = 4  # the host needs longer to launch a model than an operator
+_MODEL_LEAD_MS = 30  # enough to launch a training step while the other workers compile
 
 
 def _compiled(case: Case, **settings: Any) -> Run:
