@@ -12,7 +12,7 @@ import inductor_addplug
 
 from .target import interpreting
 from .timing import device_microseconds
-from .versions import complaint
+from .versions import complaint, require_triton
 
 _TOLERANCE = 1e-5
 
@@ -57,6 +57,7 @@ def main() -> int:
 
 def _interpret_unless(has_device: bool) -> None:
     if not has_device:
+        require_triton()
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
 
 

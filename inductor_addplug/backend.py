@@ -13,7 +13,7 @@ import torch
 from . import report
 from .settings import Settings, read_settings, split_options
 from .target import interpreting
-from .versions import complaint
+from .versions import complaint, require_triton
 
 # The rest of the package builds on Inductor's private names, so it is imported only here and
 # only once the version of torch is known to have them.
@@ -31,7 +31,13 @@ class _Backend:
         options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> Callable[..., Any]:
-        return compile_graph(graph, inputs, *_parse_arguments(mode, options))
+        compiled = compile_graph(graph, inputs, *_parse_arguments(mode, options))
+        if getattr(compiled, "serialize", None) is None:
+            return compiled
+        # For `aot_compile`, Dynamo adds this wrapper itself only if the backend is stock's.
+        from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
+
+        return BundledAOTAutogradSerializableCallable(compiled)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
@@ -104,15 +110,18 @@ def _parse_arguments(
 def _with_plugin(settings: Settings, patches: Mapping[str, Any]) -> dict[str, Any]:
     from . import lowerings
     from .inductor.hooks import chain_passes
+    from .inductor.sizes import bounded_symbols
 
     patches = dict(patches)
     if interpreting():
+        require_triton()
         from . import interpreter
 
         interpreter.install()
         patches["cpu_backend"] = "triton"
     # Decisions are made while compiling, so whoever watches them must not be served a cached graph.
-    key = None if report.is_watched() else f"{_source_hash()} {settings} {interpreting()}"
+    facts = _source_hash(), settings, interpreting(), sorted(map(str, bounded_symbols()))
+    key = None if report.is_watched() else repr(facts)
     return patches | chain_passes(
         patches,
         key,

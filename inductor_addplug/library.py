@@ -65,8 +65,7 @@ def restarting(
     return combine_segments
 
 
-@torch.library.custom_op("addplug::scan", mutates_args=())
-def _scan(
+def scan_reference(
     x: Tensor,
     dim: int,
     combine: str,
@@ -84,7 +83,9 @@ def _scan(
     def join(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
         if gate is None:
             return [JOINS[combine](earlier[0], later[0])]
-        return [earlier[0] * later[1] + later[0], earlier[1] * later[1]]
+        # A product of gates may overflow where a loop would have kept a state of zero.
+        factor = later[1].masked_fill((earlier[0] == 0) & later[1].isinf(), 0)
+        return [earlier[0] * factor + later[0], earlier[1] * later[1]]
 
     wide = accumulator_type(x.dtype) if x.is_floating_point() else x.dtype
     xs = [tensor.to(wide) for tensor in (x, gate) if tensor is not None]
@@ -92,36 +93,65 @@ def _scan(
     xs = [tensor.flip(dim) if reverse else tensor for tensor in xs]
     xs[1:] = [shifted(tensor, dim, 0) if lagged else tensor for tensor in xs[1:]]
     result = scan_by_doubling(join if starts is None else restarting(join), xs, dim)[0]
-    return torch.empty_like(x).copy_(result.flip(dim) if reverse else result)
+    return (result.flip(dim) if reverse else result).to(x.dtype, copy=True)
+
+
+@torch.library.custom_op("addplug::scan", mutates_args=())
+def _scan(
+    x: Tensor,
+    dim: int,
+    combine: str,
+    gate: Tensor | None,
+    starts: Tensor | None,
+    reverse: bool,
+    lagged: bool,
+) -> Tensor:
+    return torch.empty_like(x).copy_(scan_reference(x, dim, combine, gate, starts, reverse, lagged))
 
 
 scan = torch.ops.addplug.scan.default
 _scan.register_fake(lambda x, *_: torch.empty_like(x))
 
 
-def _save_scan(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, ctx.dim, ctx.combine, gate, starts, ctx.reverse, ctx.lagged = inputs
+def save_scan(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, dim, combine, gate, starts, reverse, lagged = inputs
+    ctx.constants = {"dim": dim, "combine": combine, "reverse": reverse, "lagged": lagged}
     ctx.save_for_backward(x, gate, starts, output)
 
 
-def _scan_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def scan_gradients(
+    grad: Tensor,
+    x: Tensor,
+    gate: Tensor | None,
+    starts: Tensor | None,
+    y: Tensor,
+    *,
+    dim: int,
+    combine: str,
+    reverse: bool,
+    lagged: bool,
+) -> tuple[Tensor | None, ...]:
     """Each step is `y[t] = f(y[t-1], x[t])`, so its gradient is a recurrence from the far end."""
-    if ctx.lagged:
-        raise RuntimeError("the gradient of a scan cannot be differentiated again")
-    x, gate, starts, y = ctx.saved_tensors
+    if lagged:
+        gate, starts = (t if t is None else shifted(t, dim, 0, reverse) for t in (gate, starts))
     wide = accumulator_type(x.dtype)
-    fill = identity_of(ctx.combine, wide)
-    previous = shifted(y, ctx.dim, fill, ctx.reverse)
+    fill = identity_of(combine, wide)
+    previous = shifted(y, dim, fill, reverse)
     if starts is not None:
         previous = previous.masked_fill(starts, fill)
-    by_previous, by_x = (gate, None) if gate is not None else _partials(ctx.combine, previous, x, y)
-    total = scan(grad.to(wide), ctx.dim, "sum", by_previous, starts, not ctx.reverse, True)
+    by_previous, by_x = (gate, None) if gate is not None else _partials(combine, previous, x, y)
+    total = scan(grad.to(wide), dim, "sum", by_previous, starts, not reverse, True)
     grad_x = (total if by_x is None else total * by_x).to(x.dtype)
     grad_gate = None if gate is None else (total * previous).to(gate.dtype)
+    if lagged and grad_gate is not None:
+        grad_gate = shifted(grad_gate, dim, 0, not reverse)
     return grad_x, None, None, grad_gate, None, None, None
 
 
-_scan.register_autograd(_scan_backward, setup_context=_save_scan)
+_scan.register_autograd(
+    lambda ctx, grad: scan_gradients(grad, *ctx.saved_tensors, **ctx.constants),
+    setup_context=save_scan,
+)
 
 
 def _partials(combine: str, previous: Tensor, x: Tensor, y: Tensor) -> tuple[Any, Any]:

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 from . import add, npu_backend, report, scan, scatter
 from .inductor.launch import Launch
 from .nodes import value
-from .passes.shifts import absorb_shifts, inline_concatenations
+from .passes.extremes import store_compared_operands
+from .passes.rematerialize import recompute_gathers, save_before_overwriting
 from .report import Refusal
 from .settings import Settings
 from .target import Ascend, Target, target_of
@@ -20,10 +21,15 @@ aten = torch.ops.aten
 
 
 def plan_backward(graph: Graph, settings: Settings) -> None:
-    scatters = filter(scatter.is_scatter, graph.nodes)
-    scatter.recompute_in_backward(
-        node for node in scatters if isinstance(_target("scatter", node, settings), Target)
-    )
+    def ours(family: str, belongs: Callable[[Node], bool]) -> list[Node]:
+        nodes = filter(belongs, graph.nodes)
+        return [node for node in nodes if isinstance(_target(family, node, settings), Target)]
+
+    scatters, scans = ours("scatter", scatter.is_scatter), ours("scan", scan.is_scan)
+    store_compared_operands([*scatters, *scans])
+    recompute_gathers(scatters)
+    if scatters or scans:
+        save_before_overwriting(graph)
 
 
 def claim_early(graph: Graph, settings: Settings) -> None:
@@ -45,9 +51,6 @@ def claim(graph: Graph, settings: Settings) -> None:
     for target, nodes in _sites("scatter", scatter.is_bag, graph, settings).items():
         scatter.claim_bags(nodes, target, settings)
     for target, nodes in _sites("scan", scan.is_scan, graph, settings).items():
-        nodes = [absorb_shifts(node) for node in nodes]
-        for node in nodes:
-            inline_concatenations(node)
         scan.claim(nodes, target, settings)
     # The adds that are left wait for stock's fusion, and then come to `frame`.
     _sites("add", add.is_add, graph, settings)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -14,6 +16,7 @@ _VIEWS = (
     *(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.permute.default),
     *(aten.select.int, aten.slice.Tensor),
 )
+GATHERS = (aten.index.Tensor, aten.gather.default, aten.embedding.default)
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 DTYPES = (*FLOAT_DTYPES, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
@@ -61,6 +64,46 @@ def viewed(node: Node) -> Node:
 
 def _storage(node: Node) -> int:
     return value(node).untyped_storage()._cdata
+
+
+def is_alias(node: Node) -> bool:
+    """Whether the node shares memory with its first argument, by any kind of view."""
+    maker = node.args[0] if node.target is operator.getitem else node
+    return bool(getattr(getattr(maker, "target", None), "is_view", False))
+
+
+def readers(node: Node) -> list[Node]:
+    """The nodes that use this one's memory, directly or through views."""
+    aliases = reached([node], lambda source: filter(is_alias, source.users))
+    return [user for alias in aliases for user in alias.users if not is_alias(user)]
+
+
+def has_true_strides(node: Node) -> bool:
+    """Whether elements at one address of the fake tensor are sure to hold one value.
+
+    They need not: `select_scatter` on an expanded tensor keeps its stride of 0 in the graph, but
+    Inductor computes each element on its own.
+    """
+    maker = viewed(node)
+    return maker.op != "call_function" or is_non_overlapping_and_dense_or_false(value(maker))
+
+
+def is_broadcast(node: Node, axis: int) -> bool:
+    """Whether the tensor is known to be constant along the axis."""
+    if statically_known_true(value(node).size(axis) == 1):
+        return True
+    return statically_known_true(value(node).stride(axis) == 0) and has_true_strides(node)
+
+
+def context_of(node: Node) -> tuple[Any, Any]:
+    """The stream and the memory pool that the user chose. Nodes that differ in them stay apart."""
+    marks = node.meta.get("custom") or {}
+    return marks.get("stream"), marks.get("mempool")
+
+
+def in_backward(node: Node) -> bool:
+    """For a node of the joint graph, which holds the forward and the backward."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
 def uniform_value(argument: Any) -> float | None:

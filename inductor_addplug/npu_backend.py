@@ -1,7 +1,7 @@
 """Ascend: torch_npu's set-up for one compilation, and the pass that hands sites to `npu/`."""
 
 import contextlib
-import importlib
+import importlib.metadata
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -52,12 +52,28 @@ def complaint() -> str | None:
             "addplug needs CANN for an NPU, but ASCEND_HOME_PATH is unset: "
             "install Huawei's CANN toolkit, and source its set_env.sh"
         )
+    if _is_triton_ascend_overwritten():
+        return (
+            "another Triton has overwritten triton-ascend: "
+            "uninstall both, and then install triton-ascend alone"
+        )
     for module, advice in needs.items():
         try:
             importlib.import_module(module)
         except ImportError as error:
             return f"on an NPU addplug needs {advice} ({error})"
     return None
+
+
+def _is_triton_ascend_overwritten() -> bool:
+    """Both packages install into `triton/`. What is left of the Ascend one may still import."""
+    files = (
+        file
+        for package in importlib.metadata.distributions(name="triton-ascend")
+        for file in package.files or ()
+        if file.as_posix() == "triton/__init__.py"
+    )
+    return any(len(file.read_binary()) != file.size for file in files)
 
 
 def claim(graph: Graph, settings: Settings) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 FAMILIES = ("add", "scatter", "scan")
 TARGETS = ("ascend-a2", "ascend-a3", "ascend-a5")
 OPTION_PREFIX = "addplug."
+_ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no", "")
 
 
 @dataclass(frozen=True)
@@ -18,26 +19,33 @@ class Settings:
 
 
 def parse_switch(origin: str, value: Any) -> bool:
-    if value in (True, "1"):
-        return True
-    if value in (False, "0", ""):
-        return False
-    raise ValueError(f"{origin} is {value!r}; valid values are 0 and 1 (as options: False, True)")
+    word = _word(int(value) if value in (0, 1) else value)
+    if word not in (*_ON, *_OFF):
+        raise ValueError(
+            f"{origin} is {value!r}; valid values are {', '.join(_ON)} and {', '.join(_OFF[:-1])}"
+        )
+    return word in _ON
+
+
+def _word(value: Any) -> str:
+    return str(value).strip().lower()
 
 
 def _parse_families(origin: str, value: Any) -> tuple[str, ...]:
-    names = value
-    if isinstance(value, str):
-        names = [name.strip() for name in value.split(",") if name.strip()]
-    if not isinstance(names, list | tuple | set) or any(name not in FAMILIES for name in names):
+    items = value if isinstance(value, list | tuple | set) else [value]
+    names = " ".join(map(_word, items)).replace(",", " ").split()
+    if len(names) == 1 and names[0] in (*_ON, "all", *_OFF, "none"):
+        return FAMILIES if names[0] in (*_ON, "all") else ()
+    if any(name not in FAMILIES for name in names):
         raise ValueError(f"{origin} is {value!r}; valid families are {', '.join(FAMILIES)}")
     return tuple(family for family in FAMILIES if family in names)
 
 
 def _parse_target(origin: str, value: Any) -> str | None:
-    if value not in (*TARGETS, "", None):
+    word = _word(value)
+    if word not in (*TARGETS, *_OFF, "none"):
         raise ValueError(f"{origin} is {value!r}; valid targets are {', '.join(TARGETS)}")
-    return value or None
+    return word if word in TARGETS else None
 
 
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {

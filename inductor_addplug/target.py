@@ -8,6 +8,7 @@ import torch
 
 from .report import Refusal
 from .settings import Settings, read_settings
+from .versions import require_triton
 
 DEVICE_TYPES = ("cuda", "npu")  # those that have kernels
 WARP = 32
@@ -57,11 +58,29 @@ def _ascend_of(device: torch.device, named: str | None) -> Ascend | Refusal:
 
 
 def _gpu_of(device: torch.device) -> Target | Refusal:
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    if device.type == "cuda" and torch.version.hip is None:
+    if device.type == "cuda" and torch.version.hip is not None:
+        return Refusal("the tensors are on an AMD GPU, and ROCm is not supported")
+    if device.type == "cuda":
+        require_triton()
         card = torch.cuda.get_device_properties(device)
-        return Target(card.multi_processor_count, card.shared_memory_per_block_optin, deterministic)
-    if device.type == "cpu" and interpreting():
+        cores, shared_bytes = card.multi_processor_count, card.shared_memory_per_block_optin
+    elif device.type == "cpu" and interpreting():
         # Planning as for an H100 makes the interpreter run the kernels that a GPU would.
-        return Target(132, 227 * 1024, deterministic)
-    return Refusal(f"the tensors are on {device.type}, not on an NVIDIA GPU or an Ascend NPU")
+        cores, shared_bytes = 132, 227 * 1024
+    else:
+        return Refusal(f"the tensors are on {device.type}, not on an NVIDIA GPU or an Ascend NPU")
+    return Target(cores, shared_bytes, must_repeat())
+
+
+def must_repeat() -> bool:
+    """Whether the user has asked for repeatable bits, by torch's switch or by Inductor's."""
+    from torch._inductor import config
+
+    switches = config.deterministic, is_batch_invariant()
+    return torch.are_deterministic_algorithms_enabled() or any(switches)
+
+
+def is_batch_invariant() -> bool:
+    from torch._inductor import config
+
+    return bool(getattr(config, "batch_invariant", False))  # older releases lack the option

@@ -1,6 +1,7 @@
 """The torch releases whose private Inductor interfaces this package knows."""
 
 import re
+from importlib.util import find_spec
 
 import torch
 
@@ -15,6 +16,19 @@ def complaint() -> str | None:
         f"inductor-addplug supports torch {OLDEST} to {NEWEST}, "
         f"but torch {torch.__version__} is installed"
     )
+
+
+def require_triton() -> None:
+    if find_spec("triton") is None:
+        raise RuntimeError(
+            "inductor-addplug needs Triton, which is not installed. For a GPU, reinstall the CUDA "
+            "build of torch, which brings the matching release. To run the kernels without one, "
+            "install this package's `interpreter` extra, or `pip install 'triton>=3.6'`."
+        )
+
+
+def torch_is_before(version: str) -> bool:
+    return _release(torch.__version__) < _release(version)
 
 
 def _release(version: str) -> tuple[int, ...]:

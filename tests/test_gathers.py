@@ -74,7 +74,9 @@ def test_backward_gathers_again_in_place_of_saving(dynamic):
     assert "gathered_sums" in run.templates or dynamic  # it needs heads of a fixed width
     x, weight, src, dst = args
     saved = saved_by(attend, x.requires_grad_(), weight.requires_grad_(), src, dst)
-    assert {t.data_ptr() for t in saved} == {t.data_ptr() for t in args}
+    # The table is copied, since eager would let the caller change it before backward.
+    (copy,) = [t for t in saved if t.data_ptr() not in {arg.data_ptr() for arg in args}]
+    assert len(saved) == len(args) and torch.equal(copy, x)
 
 
 @pytest.mark.parametrize("table", [lambda x: x, torch.sin], ids=["itself", "derived"])

@@ -59,7 +59,7 @@ def test_an_option_beats_its_variable(monkeypatch):
     ("options", "variables", "message"),
     [
         ({"addplug.forse": True}, {}, "addplug.disable, addplug.force"),
-        ({"addplug.force": "maybe"}, {}, "valid values are 0 and 1"),
+        ({"addplug.force": "maybe"}, {}, "valid values are 1, true, on, yes and 0"),
         ({"addplug.disable": "sort"}, {}, "add, scatter, scan"),
         ({}, {"ADDPLUG_DISABLE": "scans"}, "ADDPLUG_DISABLE.*add, scatter, scan"),
         ({}, {"ADDPLUG_FORSE": "1"}, "ADDPLUG_DISABLE, ADDPLUG_FORCE"),
@@ -245,8 +245,8 @@ def test_without_the_interpreter_cpu_tensors_go_to_stock():
 
 
 def test_a_bad_variable_never_breaks_import_torch():
-    done = python("-W", "error::UserWarning", "-c", "import torch", ADDPLUG="yes")
-    assert done.returncode == 0 and done.stderr.count("valid values are 0 and 1") == 1
+    done = python("-W", "error::UserWarning", "-c", "import torch", ADDPLUG="maybe")
+    assert done.returncode == 0 and done.stderr.count("valid values are 1, true") == 1
 
 
 @pytest.mark.parametrize("version", ["2.10.0", "2.17a0", "unknown"])

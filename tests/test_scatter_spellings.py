@@ -203,7 +203,20 @@ def test_embedding_bag_backward(template, options):
     offsets = torch.tensor(
         [0, 4, 4, 11, 20 if options.get("include_last_offset") else 15], device=DEVICE
     )
-    check_path(template, fn, rand(7, 6), picks(7, 20), offsets, rand(20), grad=True)
+    args = rand(7, 6), picks(7, 20), offsets, rand(20)
+    if options["mode"] == "max":
+        check_path(template, fn, *args, grad=True)
+    else:  # Eager takes these sums in stages, so they are always ordered.
+        torch.use_deterministic_algorithms(template == "sorted_segments", warn_only=True)
+        assert (
+            "atomic_rows"
+            not in check(
+                fn,
+                *args,
+                runs="place_entries" if template == "atomic_rows" else "move_digits",
+                grad=True,
+            ).templates
+        )
 
 
 def test_embedding_bag_scales_by_frequency():

@@ -5,7 +5,9 @@ from typing import Any
 
 import sympy
 import torch
+from torch._inductor import config as inductor_config
 from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codegen import triton_utils
 from torch._inductor.codegen.common import ArgName, ConstexprArg
 from torch._inductor.codegen.triton_utils import config_of, equal_1_arg_indices, signature_to_meta
 from torch._inductor.runtime.hints import DeviceProperties
@@ -14,6 +16,7 @@ from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import Mod
 
 from ..tiles import Config
+from ..versions import torch_is_before
 from .buffers import LaunchBuffer, body_symbols
 from .kernel import InliningKernel
 from .launch import Launch
@@ -107,18 +110,22 @@ class KernelWriter:
         constants = [name for name in self.configs[0] if name != "num_warps"]
         parameters += [ArgName(name, is_constexpr=True) for name in constants]
         signature += [ConstexprArg(name) for name in constants]
+        # Newer releases leave out the card's index where one rank compiles for all.
+        describe = getattr(triton_utils, "triton_meta_device_props", DeviceProperties.create)
         triton_meta = {
             **self.kernel.triton_meta_common(),
             "signature": signature_to_meta(
                 signature, size_dtype=self.kernel.index_dtype, argdefs=parameters, is_template=True
             ),
-            "device": DeviceProperties.create(self.device),
+            "device": describe(self.device),
             "constants": {signature[i].name: 1 for i in equal_1_arg_indices(signature)},
             "configs": [config_of(signature)],
             "reset_to_zero": self._arguments(self._updated(starts_zeroed=True)),
             "launch_pdl": False,  # our kernels never wait on the one before
         }
         inductor_meta = self._inductor_meta()
+        inductor_meta["declared_constexpr_names"] = constants
+        inductor_meta["asserts_need_real_inputs"] = self._needs_real_inputs(body)
 
         def source(name: str) -> str:
             code = IndentedBuffer()
@@ -158,6 +165,8 @@ class KernelWriter:
                 f"async_compile.triton({name!r}, '''{text}''', device_str={self.device.type!r})",
                 "\n".join(get_kernel_metadata(self.nodes, wrapper)),
             )
+            if inductor_meta["asserts_need_real_inputs"] and torch_is_before("2.16"):
+                _keep_out_of_tuning_block(name)
         grids = [grid for grid in self.grids if not grid.is_number]
         wrapper.write_triton_header_once()
         wrapper.generate_kernel_call(
@@ -168,6 +177,15 @@ class KernelWriter:
             triton_meta=triton_meta,
             inductor_meta=inductor_meta,
         )
+
+    def _needs_real_inputs(self, body: IndentedBuffer) -> bool:
+        """Whether AOTInductor must not run the kernel on made-up tensors while it compiles.
+
+        Such tensors may fail a check or hold stray addresses. The steps of a sort trust one
+        another without a check; like any kernel with one config, they have nothing to tune.
+        """
+        follows_indices = any(traced.indirect_vars for traced in self.bodies)
+        return len(self.configs) == 1 or follows_indices or "device_assert" in body.getvalue()
 
     def _inductor_meta(self) -> dict[str, Any]:
         grids = [str(grid) if grid.is_number else f"_grid_{i}" for i, grid in enumerate(self.grids)]
@@ -200,6 +218,15 @@ class KernelWriter:
         written = {real_names.get(name, name) for name in names} - set(V.graph.removed_buffers)
         written &= {*args.output_buffers, *args.inplace_buffers}
         return sorted({args.output(name) for name in written})
+
+
+def _keep_out_of_tuning_block(name: str) -> None:
+    """Before torch 2.16, the block that tunes while compiling launches every kernel."""
+    wrapper = V.graph.wrapper_code
+    if inductor_config.triton.autotune_at_compile_time:
+        wrapper.kernel_autotune_names.add(name)
+        if V.graph.cpp_wrapper:
+            wrapper.kernel_autotune_calls.writeline(f"{name}.{Tuner.save_first_config.__name__}()")
 
 
 def _complete(configs: list[Config]) -> list[Config]:

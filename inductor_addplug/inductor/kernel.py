@@ -39,11 +39,6 @@ class _IndexValues(WrapperHandler):
 
     value_expr = index_expr
 
-    def indirect_indexing(self, value: Any, *args: Any, **kwargs: Any) -> sympy.Symbol:
-        if V.kernel.index_type == torch.int64:  # or an int32 index would overflow its address
-            value = self._inner.to_dtype(value, torch.int64)
-        return self._inner.indirect_indexing(value, *args, **kwargs)
-
 
 class InliningKernel(StockKernel):
     def __init__(self, nodes: Sequence[Any], index_type: torch.dtype, launch: Launch) -> None:

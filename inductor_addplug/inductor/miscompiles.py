@@ -8,11 +8,9 @@ the mark, and lets the overflow run into the other lane: a wrong address or valu
 import re
 from typing import Any
 
-import triton
 from torch._inductor import codecache
+from torch._inductor.runtime.triton_compat import ASTSource, GPUTarget, triton
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from ..target import WARP
 

@@ -7,7 +7,13 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor.virtualized import V
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    StrictMinMaxConstraint,
+    free_symbols,
+    free_unbacked_symbols,
+    guard_or_false,
+    statically_known_true,
+)
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 Expr = Any  # an int or a sympy expression
@@ -53,7 +59,29 @@ def holds(condition: sympy.Basic) -> bool:
     # Nothing would check a guard in an exported model, or one made after Dynamo has its own.
     if V.graph.aot_mode or sizevars.shape_env.frozen or free_unbacked_symbols(condition):
         return False
+    if sizevars.simplify(condition).free_symbols & bounded_symbols():
+        return False
     return bool(sizevars.guard_or_false(condition))
+
+
+def is_below(size: Any, limit: int) -> bool:
+    """Like `holds`, for a size of a fake tensor."""
+    may_guard = not free_symbols(size) & bounded_symbols()
+    return bool((guard_or_false if may_guard else statically_known_true)(size < limit))
+
+
+def bounded_symbols() -> set[sympy.Symbol]:
+    """Sizes marked with `mark_dynamic(min=, max=)`. Dynamo rejects any guard that narrows one."""
+    context = torch._guards.TracingContext.try_get()
+    shape_env = context and context.fake_mode and context.fake_mode.shape_env
+    symbols = set()
+    for tracked in (shape_env and shape_env.tracked_fakes) or ():
+        for axis, constraint in enumerate(
+            getattr(tracked.symbolic_context, "constraint_sizes", ())
+        ):
+            if isinstance(constraint, StrictMinMaxConstraint):
+                symbols |= free_symbols(tracked.fake.size(axis))
+    return symbols
 
 
 def fits_int32(sizes: Iterable[Expr]) -> bool:

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import torch
 from torch._inductor.codegen.triton import TritonKernel, TritonKernelOverrides
+from torch._inductor.ops_handler import WrapperHandler
 from torch._inductor.utils import Placeholder
 from torch._inductor.virtualized import OpsWrapper, V, ops
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -21,10 +23,23 @@ class _Overrides(TritonKernelOverrides):
         return OpsWrapper._unwrap(value)
 
 
+class _WideIndices(WrapperHandler):
+    def indirect_indexing(self, index: Any, *args: Any, **kwargs: Any) -> Any:
+        """Stock multiplies an int32 index by its stride in 32 bits, even in a 64-bit kernel."""
+        if V.kernel.get_index_dtype_as_torch_dtype() == torch.int64 and index.dtype != torch.int64:
+            index = self._inner.to_dtype(index, torch.int64)
+        return self._inner.indirect_indexing(index, *args, **kwargs)
+
+
 class StockKernel(TritonKernel):
     """Our lowerings lead stock to kernels that it would not have made, and so to its faults."""
 
     overrides = _Overrides
+
+    def __enter__(self) -> Any:
+        super().__enter__()
+        self.exit_stack.enter_context(V.set_ops_handler(_WideIndices(V.get_ops_handler())))
+        return self
 
     def codegen_kernel(self, name: str | None = None) -> str:
         call = f"guard({name or Placeholder.KERNEL_NAME})"

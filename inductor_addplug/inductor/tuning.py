@@ -21,6 +21,12 @@ class Tuner(Guarded):
                 threads.submit(self._create_compile_options, config, meta)  # which compiles
         super()._precompile_worker()
 
+    def save_first_config(self) -> None:
+        """Hands a binary to the C++ wrapper without launching it."""
+        if not self.launchers:
+            self.precompile()
+        self.save_gpu_kernel(None, self.launchers[0])
+
     def bench(self, launcher: Any, *args: Any, with_profiler: bool = False, **kwargs: Any) -> float:
         """Stock's timer counts the host's launch time, which drowns kernels under 100 µs."""
         stream = torch.cuda.current_stream()

@@ -4,14 +4,31 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
+import torch
 from torch._inductor import lowering
 from torch._inductor.fx_passes import reinplace
+from torch._inductor.utils import should_fallback_by_default
 from torch._inductor.virtualized import V
 from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
+from ..report import Refusal
+
 Lowered = Callable[[Any], Any]  # from an argument of the node to its IR
 Lowering = Callable[[Lowered], Any]
+
+
+def obstacle(node: Node) -> Refusal | None:
+    """Why the node must keep its target. Stock's fallbacks and later passes skip a stand-in."""
+    tensors = tree_leaves([source.meta.get("val") for source in (node, *node.all_input_nodes)])
+    if len({t.device for t in tensors if isinstance(t, torch.Tensor) and t.ndim}) > 1:
+        return Refusal("its operands are on different devices")
+    if lowering.fallback_node_due_to_unsupported_type(node):
+        return Refusal("Inductor has no kernels for the type of an operand")
+    is_marked = "should_fallback" in node.meta or "fallback_to_eager" in node.meta.get("custom", ())
+    if is_marked or should_fallback_by_default(node):
+        return Refusal("Inductor is set to leave it to ATen")
+    return None
 
 
 def retarget(node: Node, lower: Lowering, lower_in_place: Lowering | None = None) -> None:

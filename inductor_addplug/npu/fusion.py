@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from .. import report
 from ..add import is_add
-from ..nodes import arguments, value
-from ..passes.building import call
+from ..nodes import arguments, context_of, value
+from ..passes.building import call, erase_unused
 from . import runtime
 from .expressions import Code, Value, evaluate, is_expressible
 from .gathers import Gather, read_gather, repeats_a_block
@@ -101,6 +101,8 @@ class Group:
                 self.views.insert(0, node)
 
     def _place_of_consumer(self, node: Node) -> Place | None:
+        if context_of(node) != context_of(self.site):
+            return None
         sources = [source for source in node.all_input_nodes if source in self.members]
         place, dims = self.members[sources[0]], source_dims(node)
         if dims is not None and node.target is not aten.expand.default:
@@ -127,7 +129,8 @@ class Group:
         pending = {source for node in inside for source in node.all_input_nodes} - inside
         while pending and len(found) < _MOST_NEIGHBOURS:
             pending.remove(node := max(pending))
-            if _is_fusable(node) and all(user in inside or user in found for user in node.users):
+            is_private = all(user in inside or user in found for user in node.users)
+            if is_private and _is_fusable(node) and context_of(node) == context_of(self.site):
                 found.add(node)
                 pending |= set(node.all_input_nodes) - inside
         return found
@@ -236,20 +239,8 @@ class Group:
         for view in self.views:
             self.last.append(view)
             self.last = view
-        fused = _erase_unused({self.site, *self.members})
+        fused = erase_unused({self.site, *self.members})
         report.record(self.site, template, reason, fused)
         for node in fused:
             if is_add(node) and node is not self.site:
                 report.record(node, template, "it is fused into its neighbour's kernel", fused)
-
-
-def _erase_unused(pending: set[Node]) -> list[Node]:
-    """Erases these nodes, and those that only they needed."""
-    erased = []
-    while pending:
-        pending.remove(node := max(pending))
-        if not node.users and node.op != "placeholder" and not node.is_impure():
-            pending.update(node.all_input_nodes)
-            node.graph.erase_node(node)
-            erased.append(node)
-    return erased[::-1]

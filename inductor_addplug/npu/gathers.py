@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..nodes import arguments, came_from, value
+from ..nodes import arguments, came_from, is_broadcast, value
 from .expressions import CHIP_DTYPES
 from .job import ROW_BYTES, Place
 from .places import broadcast
@@ -52,8 +52,8 @@ def read_gather(node: Node) -> Gather | None:
 
 
 def _varying(index: Node, place: Place) -> Place:
-    pairs = zip(broadcast(index, place), value(index).stride(), strict=True)
-    return tuple(None if statically_known_true(stride == 0) else at for at, stride in pairs)
+    places = enumerate(broadcast(index, place))
+    return tuple(None if is_broadcast(index, axis) else at for axis, at in places)
 
 
 def repeats_a_block(gather: Gather) -> bool:

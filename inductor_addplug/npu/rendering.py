@@ -153,14 +153,14 @@ class _Writer:
     def compute(self, block: Block) -> str:
         return "\n".join([*(self.load(*named) for named in block.loads), *block.lines])
 
-    def _write(self, function: str, value: str, access: Access, tail: str = "") -> str:
+    def _write(self, function: str, value: str, access: Access) -> str:
         spans = ["row", "column"] if self.nest.rows else ["column"]
         tile = f"tl.broadcast_to({value}, {self.tile})"
         if is_turned(access, self.nest.rows, self.nest.columns):
             spans, tile = spans[::-1], f"tl.trans({tile})"
         address = self._address(str(access.tensor), access, spans)
         stored = triton_type(torch.int8 if access.dtype == torch.bool else access.dtype)
-        return f"{function}({address}, {tile}.to({stored}), {_mask(spans)}{tail})"
+        return f"{function}({address}, {tile}.to({stored}), {_mask(spans)})"
 
     def store(self, block: Block) -> str:
         return "\n".join(self._write("tl.store", *named) for named in block.stores)
@@ -169,7 +169,7 @@ class _Writer:
         """Under a scalar `if`: a mask that depends on data would still touch the row."""
         name = str(access.tensor)
         bad = " | ".join(f"{name}_pick{number}_bad" for number in range(len(access.jumps)))
-        atomic = self._write("tl.atomic_add", value, access, ', sem="relaxed"')
+        atomic = self._write("tl.atomic_add", value, access)
         return "\n".join([*self._pick(name, access), f"if ({bad}) == 0:", f"    {atomic}"])
 
 

@@ -69,10 +69,12 @@ def _execute(
         tensors["flag"] = torch.zeros(1, dtype=torch.int32, device=device)
     if plan.sorted_by:
         tensors |= sort_entries(plan, {a: extents[a] for a in _job(job).walked}, tensors)
-    for launch in plan.launches:
-        # Triton-Ascend reads and writes bools only as bytes.
-        given = (tensors[name] for name in launch.tensors)
-        start(launch, [t.view(torch.int8) if t.dtype == torch.bool else t for t in given])
+    # Triton launches on the current card, and torch_npu 2.11 does not switch to the tensors' own.
+    with torch.accelerator.device_index(device.index):
+        for launch in plan.launches:
+            # Triton-Ascend reads and writes bools only as bytes.
+            given = (tensors[name] for name in launch.tensors)
+            start(launch, [t.view(torch.int8) if t.dtype == torch.bool else t for t in given])
     if _job(job).template == "replay_rows" and "out1" in tensors:
         last_entries(tensors, out=tensors["out1"])
     if plan.checks and (place := int(tensors["flag"])):

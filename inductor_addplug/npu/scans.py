@@ -1,5 +1,6 @@
 """Scans. The frame is the scanned tensor's, and a flip round the scan is a backward place."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,13 +9,13 @@ import torch
 from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch._inductor.pattern_matcher import fwd_only
 from torch._inductor.virtualized import V
-from torch.fx import Graph, GraphModule, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx import Graph, Node, map_arg
 
 from .. import library
-from ..inductor.sizes import memory_order
+from ..inductor.sizes import is_below, memory_order
 from ..nodes import accumulator_type, arguments, value
 from ..passes import building
+from ..passes.closures import function_of, used_closure
 from ..report import Refusal
 from ..scan import spellings
 from ..scan.problem import ScanSite
@@ -45,7 +46,10 @@ def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
     if isinstance(site, Refusal):
         return site
     if node.target is associative_scan_op:
-        for inner in _function_of(node).graph.nodes:
+        if any(isinstance(value(outside), torch.Tensor) for outside in used_closure(node)):
+            _spell_out_by_doubling(node)
+            return Refusal("its function closes over a tensor, so it runs as pointwise passes")
+        for inner in function_of(node).graph.nodes:
             if inner.op == "call_function" and not _is_pointwise(inner):
                 _spell_out_by_doubling(node)
                 return Refusal(
@@ -111,14 +115,14 @@ def _monoid(site: ScanSite, read: Callable[[Any], Value], code: Code) -> tuple[S
     """The values that enter at each step, how two states join, and whether that is a plain sum."""
     node, dtype = site.node, site.outputs[0].dtype
     if node.target is associative_scan_op:
-        return list(map(read, node.args[1])), _by_function(_function_of(node).graph), False
+        return list(map(read, node.args[1])), _by_function(function_of(node).graph), False
     x = read(node.args[0])
     x = x if x.dtype == dtype else code.cast(x, dtype)
     given = arguments(node)
     combine = given.get("combine") or COMBINES[node.target]
     values, join = [x], _named(combine)
     if len(site.outputs) == 2:
-        fits = not site.shape or guard_or_false(site.shape[site.axis] < 2**31)
+        fits = not site.shape or is_below(site.shape[site.axis], 2**31)
         position = Operand(None, torch.int32 if fits else torch.int64, [site.axis])
         values, join = [x, code.load(position)], _extreme_and_place(combine)
     if given.get("gate") is not None:
@@ -134,7 +138,11 @@ def _named(combine: str) -> Join:
 
 def _recurrence(code: Code, earlier: State, later: State) -> State:
     dtype = earlier[0].dtype
+    is_zero = code.apply("eq", dtype, earlier[0], 0)
+    overflowed = code.apply("eq", dtype, code.apply("abs", dtype, later[1]), math.inf)
     total = code.apply("fma", dtype, earlier[0], later[1], later[0])
+    stays_out = code.apply("logical_and", torch.bool, is_zero, overflowed)
+    total = code.where(stays_out, dtype, later[0], total)
     return [total, code.apply("mul", dtype, earlier[1], later[1])]
 
 
@@ -159,10 +167,6 @@ def _extreme_and_place(extreme: str) -> Join:
         return [code.where(wins, b.dtype, b, a) for a, b in zip(earlier, later, strict=True)]
 
     return join
-
-
-def _function_of(node: Node) -> GraphModule:
-    return getattr(node.graph.owning_module, node.args[0].target)
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -196,7 +200,7 @@ def _by_function(function: Graph) -> Join:
 
 def _spell_out_by_doubling(node: Node) -> None:
     """torch_npu has no kernel for a scan by a function either."""
-    function, (xs, sizes) = _function_of(node), node.args[1:]
+    function, (xs, sizes) = function_of(node), node.args[1:]
 
     def by_doubling(*given: Any) -> list[torch.Tensor]:
         def join(earlier: list[torch.Tensor], later: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -207,6 +211,8 @@ def _spell_out_by_doubling(node: Node) -> None:
     with V.fake_mode:
         traced = fwd_only(by_doubling, map_arg([*xs, *sizes], value)).graph
     given = dict(zip(traced.find_nodes(op="placeholder"), [*xs, *sizes], strict=True))
+    for inner in traced.nodes:
+        building.inherit_marks(inner, node)
     with node.graph.inserting_before(node):
         results = node.graph.graph_copy(traced, given)
     for user in list(node.users):

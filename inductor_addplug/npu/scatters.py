@@ -9,11 +9,12 @@ from torch.fx import Node
 from .. import report
 from ..inductor.sizes import estimate_product
 from ..nodes import accumulator_type, arguments, came_from, uniform_value, value
+from ..passes.inplace import may_overwrite_base
 from ..report import Refusal
 from ..scatter import spellings
 from ..scatter.problem import ScatterSite
 from ..settings import Settings
-from ..target import Ascend
+from ..target import Ascend, must_repeat
 from .embeddings import RESPELLINGS
 from .expressions import Code, Value
 from .fusion import Group
@@ -45,7 +46,7 @@ def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
         return Refusal("ranks come from a sort, since an atomic's old value is unsafe on Ascend")
 
     dtype = site.output.dtype
-    is_ordered = torch.are_deterministic_algorithms_enabled() and dtype.is_floating_point
+    is_ordered = must_repeat() and dtype.is_floating_point
     width = estimate_product(site.shape[axis] for axis in site.column_axes)
     # Decomposed, `index_add` would accept a negative index.
     stock_is_wrong = dtype in _HALVES or is_ordered or came_from(node, "index_add") or site.fetches
@@ -115,4 +116,5 @@ def _build(site: ScatterSite, job: Job, reason: str) -> None:
 
 def _overwrites_input(node: Node, base: Node) -> bool:
     copies = (user for user in node.users if user.target is aten.copy_.default)
-    return any(copy.args[:2] == (base, node) for copy in copies) and value(base).ndim > 0
+    is_copied_back = any(copy.args[:2] == (base, node) for copy in copies)
+    return is_copied_back and value(base).ndim > 0 and may_overwrite_base(node, ())

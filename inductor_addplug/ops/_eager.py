@@ -1,26 +1,79 @@
-"""In eager mode on a GPU or an NPU, an operator compiles its own definition."""
+"""In eager mode on a GPU or an NPU, an operator compiles its own definition.
+
+Autograd stays outside the compiled part, so `retain_graph` and second derivatives work as usual.
+"""
 
 import functools
+import threading
 from collections.abc import Callable, Hashable
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
+from .. import library
 from ..backend import addplug
 from ..target import DEVICE_TYPES
 
 _OPTIONS = {"addplug.force": True, "addplug.disable": ""}
+# While one thread traces, torch refuses to run compiled functions in any other.
+_LOCK = threading.RLock()
 
 
-def run(definition: Any, *args: Any) -> Any:
+def run(definition: Any, *args: Any, **constants: Hashable) -> Any:
     """The first argument is, or starts with, a tensor on the device."""
-    if torch.compiler.is_compiling() or tree_leaves(args[0])[0].device.type not in DEVICE_TYPES:
-        return definition(*args)
-    modes = torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
-    return _compiled(definition, (modes, *map(_kind, tree_leaves(args))))(*args)
+    if not is_eager_on_device(args[0]) or is_transformed() or needs_grad(args):
+        return definition(*args, **constants)
+    if is_in_torch_dispatch_mode():  # Dynamo would give up on the definition for good.
+        return definition(*args, **constants)
+    kinds = *map(_kind, tree_leaves(args)), *constants.items()
+    with _LOCK, torch.no_grad():
+        compiled = _compiled(definition, (torch.are_deterministic_algorithms_enabled(), *kinds))
+        return compiled(*args, **constants)
+
+
+def is_eager_on_device(tensors: Any) -> bool:
+    return not torch.compiler.is_compiling() and tree_leaves(tensors)[0].device.type in DEVICE_TYPES
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def needs_grad(values: Any) -> bool:
+    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def inclusive_scan(
+    x: Tensor, dim: int, combine: str, gate: Tensor | None, starts: Tensor | None, reverse: bool
+) -> Tensor:
+    """`addplug::scan`, in the form that suits the way in which it is being run."""
+    if is_transformed():
+        return library.scan_reference(x, dim, combine, gate, starts, reverse, False)
+    scan = _EagerScan.apply if is_eager_on_device(x) else library.scan
+    return scan(x, dim, combine, gate, starts, reverse, False)
+
+
+def _scan(x: Tensor, gate: Any, starts: Any, *, dim: int, combine: str, reverse: bool) -> Tensor:
+    return library.scan(x, dim, combine, gate, starts, reverse, False)
+
+
+class _EagerScan(torch.autograd.Function):
+    @staticmethod
+    def forward(x: Tensor, dim: int, combine: str, gate: Any, starts: Any, *flags: bool) -> Tensor:
+        return run(_scan, x, gate, starts, dim=dim, combine=combine, reverse=flags[0])
+
+    setup_context = staticmethod(library.save_scan)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return run(library.scan_gradients, grad, *ctx.saved_tensors, **ctx.constants)
 
 
 def apart_from(written: Tensor | None, operand: Any) -> Any:
@@ -37,7 +90,10 @@ def _kind(argument: Any) -> Hashable:
         scales = tuple((size.bit_length() + 1) // 3 if size else -1 for size in argument.shape)
         order = tuple(sorted(range(argument.ndim), key=argument.stride))
         return argument.dtype, argument.device, argument.requires_grad, scales, order
-    return float if isinstance(argument, float) else getattr(argument, "__code__", argument)
+    function = argument.func if isinstance(argument, functools.partial) else argument
+    if isinstance(function, str | BuiltinFunctionType):
+        return function
+    return getattr(function, "__code__", type(function).__qualname__)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from .. import library
 from ..nodes import DTYPES, FLOAT_DTYPES
 from ..target import DEVICE_TYPES, interpreting
 from ._checks import check_broadcasts, check_dtype, check_shape, check_tensors, checked_dim
-from ._eager import run
+from ._eager import inclusive_scan, is_transformed, needs_grad, run
 
 _INTERPRETING = interpreting()
 
@@ -52,7 +52,11 @@ def scan(
             starts = starts[(..., *[None] * (len(shape) - 1 - dim))]
         check_broadcasts(op, "starts", starts, shape)
     fills = _first_values(tensors, combine, identity) if exclusive else None
-    results = run(_scan, tensors, dim, combine, is_single, reverse, starts, fills)
+    constants: dict[str, Any] = {"dim": dim, "is_single": is_single, "reverse": reverse}
+    if callable(combine) and _closure_needs_grad(combine, tensors, dim, is_single):
+        results = _scan(tensors, combine, starts, fills, **constants)
+    else:
+        results = run(_scan, tensors, combine, starts, fills, **constants)
     return results[0] if is_single else tuple(results)
 
 
@@ -67,14 +71,23 @@ def _first_values(tensors: list[Tensor], combine: Any, identity: Any) -> list[An
     return fills
 
 
+def _closure_needs_grad(combine: Any, xs: list[Tensor], dim: int, is_single: bool) -> bool:
+    """Whether the function uses an outside tensor that needs a gradient."""
+    if not torch.is_grad_enabled():
+        return False
+    empty = tuple(x.detach().narrow(dim, 0, 0) for x in xs)
+    return needs_grad(combine(empty[0], empty[0]) if is_single else combine(empty, empty))
+
+
 def _scan(
     xs: list[Tensor],
-    dim: int,
     combine: Any,
-    is_single: bool,
-    reverse: bool,
     starts: Tensor | None,
     fills: list[Any] | None,
+    *,
+    dim: int,
+    is_single: bool,
+    reverse: bool,
 ) -> list[Tensor]:
     starts = None if starts is None else starts.expand(xs[0].shape)
     if fills is not None:
@@ -82,7 +95,7 @@ def _scan(
         if starts is not None:
             xs = [x.masked_fill(starts, fill) for x, fill in zip(xs, fills, strict=True)]
     if isinstance(combine, str):
-        return [library.scan(x, dim, combine, None, starts, reverse, False) for x in xs]
+        return [inclusive_scan(x, dim, combine, None, starts, reverse) for x in xs]
 
     def join(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
         if is_single:
@@ -91,27 +104,31 @@ def _scan(
 
     states = [*xs] if starts is None else [*xs, starts]
     states = [state.flip(dim) if reverse else state for state in states]
-    results = _scan_by_function(join if starts is None else library.restarting(join), states, dim)
+    # Torch differentiates its own operator with memory quadratic in the length.
+    is_differentiated = needs_grad(xs) or _closure_needs_grad(combine, xs, dim, is_single)
+    by_doubling = is_differentiated or is_transformed()
+    joining = join if starts is None else library.restarting(join)
+    results = _scan_by_function(joining, states, dim, by_doubling)
     return [result.flip(dim) if reverse else result for result in results[: len(xs)]]
 
 
-def _scan_by_function(join: Any, xs: list[Tensor], dim: int) -> list[Tensor]:
+def _scan_by_function(join: Any, xs: list[Tensor], dim: int, by_doubling: bool) -> list[Tensor]:
     has_templates = torch.compiler.is_compiling() and (
         xs[0].device.type in DEVICE_TYPES or _INTERPRETING
     )
-    # Torch differentiates its own operator with memory quadratic in the length.
-    needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in xs)
-    if needs_grad or not has_templates or xs[0].shape[dim] < 2:
+    if by_doubling or not has_templates or xs[0].shape[dim] < 2:
         return library.scan_by_doubling(join, [x.clone() for x in xs], dim)
 
     def flat_join(*states: Tensor) -> list[Tensor]:
         joined = join(list(states[: len(xs)]), list(states[len(xs) :]))
         return [new.to(old.dtype).clone() for new, old in zip(joined, states, strict=False)]
 
-    # One layout for all, and no input that is another.
-    moved = [x.clone(memory_format=torch.contiguous_format).movedim(dim, 0) for x in xs]
-    results = torch.ops.higher_order.associative_scan(flat_join, moved, ())
-    return [result.movedim(0, dim) for result in results]
+    # One layout for all, and no input that is another. Each step keeps `dim`, with one element,
+    # so that outside tensors broadcast as they do against `xs`.
+    copies = [x.clone(memory_format=torch.contiguous_format) for x in xs]
+    steps = [copy.unsqueeze(0).transpose(0, dim + 1) for copy in copies]
+    results = torch.ops.higher_order.associative_scan(flat_join, steps, ())
+    return [result.transpose(0, dim + 1).squeeze(0) for result in results]
 
 
 def linear_recurrence(
@@ -133,11 +150,11 @@ def linear_recurrence(
         if initial.ndim == x.ndim:
             initial = initial.squeeze(dim)
         check_broadcasts(op, "initial", initial, (*x.shape[:dim], *x.shape[dim + 1 :]))
-    return run(_linear_recurrence, gate, x, dim, initial, reverse)
+    return run(_linear_recurrence, gate, x, initial, dim=dim, reverse=reverse)
 
 
 def _linear_recurrence(
-    gate: Tensor, x: Tensor, dim: int, initial: Tensor | None, reverse: bool
+    gate: Tensor, x: Tensor, initial: Tensor | None, *, dim: int, reverse: bool
 ) -> Tensor:
     dtype, length = torch.promote_types(gate.dtype, x.dtype), x.shape[dim]
     gate, x = gate.to(dtype).expand(x.shape), x.to(dtype)
@@ -146,4 +163,4 @@ def _linear_recurrence(
         is_first = steps == (length - 1 if reverse else 0)
         state = initial.expand((*x.shape[:dim], *x.shape[dim + 1 :])).unsqueeze(dim)
         x = torch.where(is_first, torch.addcmul(x, gate, state).to(dtype), x)
-    return library.scan(x, dim, "sum", gate, None, reverse, False)
+    return inclusive_scan(x, dim, "sum", gate, None, reverse)

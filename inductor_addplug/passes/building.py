@@ -2,25 +2,73 @@
 
 from typing import Any
 
+import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.virtualized import V
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Node, map_arg
 
-from ..nodes import value
+from ..inductor.sizes import memory_order
+from ..nodes import is_alias, reached, value
 
-_PROVENANCE = ("stack_trace", "original_aten", "from_node", "source_fn_stack", "nn_module_stack")
+aten = torch.ops.aten
+
+# These marks describe one node's own value. A new node inherits all others: its place in the
+# source, its stream, and its side of the partition.
+_OWN_MARKS = {
+    *("val", "tensor_meta", "example_value", "unbacked_bindings", "eager_input_vals"),
+    *("inductor_realize_to_strides", "addplug"),
+}
+_READ_LAYOUTS = (
+    *(aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype),
+    *(aten.resize.default, aten.resize_as.default),
+    *(aten.sym_stride.int, aten.sym_storage_offset.default),
+)
 
 
 def call(place: Node, like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
-    """A new node just before `place`, which reports attribute to the same line as `like`."""
+    """A new node just before `place`, with the marks of `like`."""
     with place.graph.inserting_before(place):
         node = place.graph.call_function(op, args, kwargs)
-    node.meta = {key: like.meta[key] for key in _PROVENANCE if key in like.meta}
+    inherit_marks(node, like)
     with V.fake_mode, enable_python_dispatcher():
         node.meta["val"] = op(*map_arg(args, value), **map_arg(kwargs, value))
     return node
 
 
+def inherit_marks(node: Node, like: Node) -> None:
+    node.meta |= {key: mark for key, mark in like.meta.items() if key not in _OWN_MARKS}
+
+
 def replace(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
+
+
+def can_replace(old: Node, new: Node) -> bool:
+    """Whether nothing could tell `old` from `new`, a dense tensor with the same values."""
+    if memory_order(value(old)) != memory_order(value(new)):
+        return False  # Every later result would follow the new order.
+
+    def has_gaps(node: Node) -> bool:
+        fake = node.meta.get("val")
+        return is_alias(node) or (
+            isinstance(fake, torch.Tensor) and not is_non_overlapping_and_dense_or_false(fake)
+        )
+
+    # The strides of these nodes, or the memory round them, would change.
+    changed = reached(filter(has_gaps, [old]), lambda node: filter(has_gaps, node.users))
+    users = (user for node in changed for user in node.users)
+    return not any(user.op == "output" or user.target in _READ_LAYOUTS for user in users)
+
+
+def erase_unused(pending: set[Node]) -> list[Node]:
+    """Erases these nodes, and those that only they needed."""
+    erased = []
+    while pending:
+        pending.remove(node := max(pending))
+        if not node.users and node.op != "placeholder" and not node.is_impure():
+            pending.update(node.all_input_nodes)
+            node.graph.erase_node(node)
+            erased.append(node)
+    return erased[::-1]

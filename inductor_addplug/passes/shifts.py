@@ -16,9 +16,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .. import library
 from ..inductor.sizes import is_empty
-from ..inductor.twins import retarget
-from ..nodes import arguments, is_pointwise, uniform_value, value
-from .building import call, replace
+from ..inductor.twins import obstacle, retarget
+from ..nodes import arguments, context_of, is_pointwise, uniform_value, value
+from .building import call, can_replace, erase_unused, replace
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -50,7 +50,7 @@ def inline_concatenations(scan: Node) -> None:
         node = pending.pop()
         if len(node.users) != 1:
             continue
-        if node.target is aten.cat.default and _is_simple_cat(node):
+        if node.target is aten.cat.default and _is_simple_cat(node) and not obstacle(node):
             _inline(node)
         elif is_pointwise(node) or node.target in (aten.slice.Tensor, prims.rev.default):
             pending += node.all_input_nodes
@@ -96,8 +96,6 @@ def _move_truncation(scan: Node, axis: int) -> Node | None:
     cuts = list(scan.users)
     if not cuts or not all(_keeps_start(cut, axis) and cut.args == cuts[0].args for cut in cuts):
         return None
-    if any(user.op == "output" for cut in cuts for user in cut.users):
-        return None  # the caller would see other strides
     first = next(node for node in scan.graph.nodes if node in scan.users)
     shorter = call(first, first, aten.slice.Tensor, scan.args[0], *first.args[1:])
     return _rescan(scan, shorter, cuts, first)
@@ -143,9 +141,13 @@ def _pads_front(pad: Node, axis: int, identity: float) -> bool:
     )
 
 
-def _rescan(scan: Node, source: Node, replaced: list[Node], place: Node) -> Node:
+def _rescan(scan: Node, source: Node, replaced: list[Node], place: Node) -> Node | None:
+    """Puts the scan of `source` in the place of `replaced`, unless that could be noticed."""
     new = call(place, scan, scan.target, source, *scan.args[1:], **scan.kwargs)
-    for node in replaced:
-        replace(node, new)
+    if not all(context_of(old) == context_of(scan) and can_replace(old, new) for old in replaced):
+        erase_unused({new})
+        return None
+    for old in replaced:
+        replace(old, new)
     scan.graph.erase_node(scan)
     return new

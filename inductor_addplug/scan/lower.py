@@ -2,22 +2,26 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import ir, lowering
+from torch._higher_order_ops.associative_scan import associative_scan_op
+from torch._inductor import inductor_prims, ir, lowering
+from torch._ops import HigherOrderOperator
 from torch.fx import Node
 
 from .. import report
 from ..inductor.buffers import pointwise
 from ..inductor.sizes import is_empty
 from ..inductor.stock_scan import UnsplitScan
-from ..inductor.twins import Lowered, retarget
-from ..nodes import ancestors, reached, value
+from ..inductor.twins import Lowered, obstacle, retarget
+from ..nodes import ancestors, context_of, reached, value
+from ..passes.closures import simplify_function
+from ..passes.shifts import absorb_shifts, inline_concatenations
 from ..report import Refusal
 from ..settings import Settings
-from ..target import Target
+from ..target import Target, is_batch_invariant
 from .launches import launch_scan
 from .monoids import Monoid, monoid_of, side_by_side
 from .plan import ScanPlan, plan_scan
@@ -25,42 +29,89 @@ from .problem import ScanSite, problem_of
 from .spellings import EXTREMES, read
 
 _MOST_SHARED_WORDS = 6  # beyond this, registers cost more than a launch
+# Inductor's own random numbers are pure functions of a seed.
+_SEEDED_DRAWS = (inductor_prims.lookup_seed, inductor_prims.random, inductor_prims.randint)
 
 
 def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
-    waiting = []
+    taken = []
     for node in nodes:
         site = read(node)
-        if isinstance(site, Refusal):
-            report.record(node, None, site.reason)
-        elif not site.shape or is_empty(site.shape) or str(site.shape[site.axis]) == "1":
+        if refusal := site if isinstance(site, Refusal) else obstacle(node):
+            report.record(node, None, refusal.reason)
+        else:
+            taken.append(absorb_shifts(node))
+    for node in taken:
+        inline_concatenations(node)
+        if node.target is associative_scan_op:
+            simplify_function(node)
+
+    waiting = []
+    for node in sorted(taken):
+        site = read(node)
+        assert isinstance(site, ScanSite)
+        if not site.shape or is_empty(site.shape) or str(site.shape[site.axis]) == "1":
             report.record(node, None, "there is nothing to combine, so the result is a copy")
             _retarget([site], _copy)
+        elif is_batch_invariant() and problem_of([site]).rounds:
+            report.record(node, None, "batch_invariant is set, and our tiles follow the batch size")
+            _retarget([site], _leave_to_stock)
         elif isinstance(plan := plan_scan(problem_of([site]), target, settings), Refusal):
             report.record(node, None, plan.reason)
             _retarget([site], _leave_to_stock)
         else:
             waiting.append(site)
 
+    def plan_of(group: Sequence[ScanSite]) -> ScanPlan | None:
+        problem = problem_of(group)
+        plan = plan_scan(problem, target, settings)
+        fits = len(group) == 1 or problem.words <= _MOST_SHARED_WORDS
+        return plan if fits and isinstance(plan, ScanPlan) else None
+
     while waiting:
-        group = _take_group(waiting)
-        plan = plan_scan(problem_of(group), target, settings)
-        assert isinstance(plan, ScanPlan)
-        _retarget(group, functools.partial(launch_scan, plan))
+        group = _take_group(waiting, plan_of)
+        shared = plan_of(group)
+        assert shared is not None
+        _retarget(group, functools.partial(launch_scan, shared))
 
 
-def _take_group(waiting: list[ScanSite]) -> list[ScanSite]:
+def _take_group(waiting: list[ScanSite], plan_of: Callable[..., Any]) -> list[ScanSite]:
     """The first scan, and others of its geometry that neither feed it nor need it."""
-    group = [waiting.pop(0)]
-    related = _lineage(group[0].node)
+    group = [first := waiting.pop(0)]
+    related, movable = _lineage(first.node), _between_side_effects(first.node)
     for site in list(waiting):
-        if site.node in related or site.geometry != group[0].geometry:
+        if site.node in related or site.node not in movable or site.geometry != first.geometry:
             continue
-        if problem_of([*group, site]).words <= _MOST_SHARED_WORDS:
+        if context_of(site.node) == context_of(first.node) and plan_of([*group, site]):
             group.append(site)
             related |= _lineage(site.node)
             waiting[:] = [other for other in waiting if other is not site]
     return group
+
+
+def _between_side_effects(node: Node) -> set[Node]:
+    """The nodes that follow this one before the next side effect, such as a random draw.
+
+    Grouping delays whatever needs the earlier scan, which is harmless only among these.
+    """
+    following = set()
+    while (node := node.next).op != "output" and not _has_side_effect(node):
+        following.add(node)
+    return following
+
+
+def _has_side_effect(node: Node) -> bool:
+    if node.op != "call_function" or node.target in _SEEDED_DRAWS:
+        return False
+    is_collective = "c10d" in getattr(node.target, "namespace", "")
+    return (
+        is_collective
+        or node.is_impure()
+        or (
+            isinstance(node.target, HigherOrderOperator)
+            and (node.target is not associative_scan_op)
+        )
+    )
 
 
 def _lineage(node: Node) -> set[Node]:

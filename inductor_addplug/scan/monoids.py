@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import sympy
 import torch
 from torch._higher_order_ops.associative_scan import associative_scan_op
-from torch._inductor import lowering
+from torch._inductor import ir, lowering
 from torch._inductor.subgraph_lowering import InputDescriptor, lower_pointwise_subgraph
 from torch._inductor.virtualized import OpsWrapper, ops
-from torch.fx import Graph
 from torch.utils._pytree import tree_leaves
 
 from .. import library
@@ -20,8 +20,6 @@ from ..inductor.sizes import fits_int32
 from ..nodes import accumulator_type
 from .problem import ScanSite
 from .spellings import COMBINES
-
-aten = torch.ops.aten
 
 State = Sequence[Any]
 
@@ -93,7 +91,12 @@ def _named(x: Any, combine: str) -> Monoid:
 
 def _recurrence(x: Any, gate: Any) -> Monoid:
     def combine(earlier: State, later: State) -> State:
-        return [ops.add(ops.mul(earlier[0], later[1]), later[0]), ops.mul(earlier[1], later[1])]
+        dtype = accumulator_type(x.get_dtype())
+        is_zero = ops.eq(earlier[0], ops.constant(0, dtype))
+        overflowed = ops.eq(ops.abs(later[1]), ops.constant(math.inf, dtype))
+        total = ops.add(ops.mul(earlier[0], later[1]), later[0])
+        total = ops.where(ops.logical_and(is_zero, overflowed), later[0], total)
+        return [total, ops.mul(earlier[1], later[1])]
 
     return Monoid([_value(x, 0), replace(_value(gate, 1), output=None)], combine, commutes=False)
 
@@ -136,21 +139,21 @@ def _extreme_and_place(x: Any, axis: int, extreme: str) -> Monoid:
     return Monoid([_value(x, _identity(extreme, x)), place], combine, commutes=False)
 
 
-def _custom(subgraph: Any, xs: Sequence[Any], sizes: Sequence[Any]) -> Monoid:
-    """A user's function has no known identity, so one more value marks the empty state."""
-    device, dtypes = xs[0].get_device(), [x.get_dtype() for x in xs]
-    inputs = [InputDescriptor(dtype, device) for dtype in [*dtypes, *dtypes]]
-    inputs += [InputDescriptor(torch.int64, device) for _ in sizes]
-    _drop_shapes(subgraph.graph_module.graph)
-    join = lower_pointwise_subgraph(subgraph, inputs)
-    values = [_value(x, 0) for x in xs]
+def _custom(subgraph: Any, xs: Sequence[Any], closure: Sequence[Any]) -> Monoid:
+    """A user's function has no known identity, so one more value marks the empty state.
+
+    Triton's scans take no further arguments, so outside values travel in the state too.
+    """
+    device, count = xs[0].get_device(), len(xs)
+    outside = [_along_scan(value, xs[0]) for value in closure]
+    dtypes = [x.get_dtype() for x in (*xs, *xs, *outside)]
+    join = lower_pointwise_subgraph(subgraph, [InputDescriptor(dtype, device) for dtype in dtypes])
+    values = [*(_value(x, 0) for x in xs), *(replace(_value(x, 0), output=None) for x in outside)]
     present = Value(lambda *_: ops.constant(1, torch.int32), torch.int32, 0, None)
 
     def combine(earlier: State, later: State) -> State:
-        narrowed = map(ops.to_dtype, [*earlier[:-1], *later[:-1]], [*dtypes, *dtypes])
-        operands = map(OpsWrapper._unwrap, narrowed)
-        # Dynamic sizes arrive as further arguments, which a pointwise function never reads.
-        joined = tree_leaves(join(*operands, *[None] * len(sizes)))
+        narrowed = map(ops.to_dtype, [*earlier[:count], *later[:-1]], dtypes)
+        joined = [*tree_leaves(join(*map(OpsWrapper._unwrap, narrowed))), *later[count:-1]]
         zero = ops.constant(0, torch.int32)
         has_earlier, has_later = ops.ne(earlier[-1], zero), ops.ne(later[-1], zero)
         state = [
@@ -162,11 +165,9 @@ def _custom(subgraph: Any, xs: Sequence[Any], sizes: Sequence[Any]) -> Monoid:
     return Monoid([*values, present], combine, commutes=False)
 
 
-def _drop_shapes(graph: Graph) -> None:
-    """The function will run on scalars, but its constants were traced with a slice's shape."""
-    for node in graph.nodes:
-        if node.target is aten.full.default:
-            node.update_arg(0, [])
-        elif node.target is aten.expand.default:
-            node.replace_all_uses_with(node.args[0])
-    graph.eliminate_dead_code()
+def _along_scan(value: Any, like: Any) -> Any:
+    """An outside tensor or number, broadcast to the scanned shape."""
+    if isinstance(value, ir.IRNode):
+        return lowering.expand(value, like.get_size())
+    dtype = torch.int64 if sympy.sympify(value).is_integer else torch.float64
+    return lowering.full(like.get_size(), value, dtype=dtype, device=like.get_device())

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import library
 from ..nodes import DTYPES, arguments, is_pointwise, value
+from ..passes.closures import used_closure
 from ..report import Refusal
 from .problem import ScanSite
 
@@ -35,8 +36,6 @@ def read(node: Node) -> ScanSite | Refusal:
     outputs = tuple(tree_leaves(value(node)))
     if node.target is associative_scan_op:
         inputs, axis = tuple(map(value, node.args[1])), 0
-        if any(isinstance(value(extra), torch.Tensor) for extra in node.args[2]):
-            return Refusal("its combine function closes over a tensor; scan that tensor too")
         if len({str(tensor.shape) for tensor in inputs}) > 1:
             return Refusal("its inputs differ in shape; expand them to one")
     else:
@@ -52,8 +51,9 @@ def read(node: Node) -> ScanSite | Refusal:
     flipped = _is_flipped_later(node, axis)
     around = islice(_surroundings(node), _NEIGHBOURHOOD)
     beside_reduction = any(_reduces(near, tuple(inputs[0].shape), axis) for near in around)
-    # Beside its outputs, a state holds gates and flags.
-    extra_words = 1 if node.target is associative_scan_op else len(inputs) - 1
+    # Beside its outputs, a state holds gates, flags and the outside values of a function.
+    is_custom = node.target is associative_scan_op
+    extra_words = 1 + len(used_closure(node)) if is_custom else len(inputs) - 1
     return ScanSite(node, inputs, outputs, axis, flipped, beside_reduction, extra_words)
 
 

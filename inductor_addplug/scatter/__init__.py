@@ -3,6 +3,5 @@
 from .lookups import claim_bags, is_bag
 from .lower import claim
 from .spellings import is_scatter
-from .tables import recompute_in_backward
 
-__all__ = ["claim", "claim_bags", "is_bag", "is_scatter", "recompute_in_backward"]
+__all__ = ["claim", "claim_bags", "is_bag", "is_scatter"]

@@ -14,9 +14,9 @@ from .problem import Tensors
 SUM, MEAN, MAXIMUM = range(3)
 
 
-def bag_of_each_lookup(given: Mapping[str, Any]) -> Any:
-    positions = counting(given["indices"].get_size()[0], given["indices"].get_device())
-    offsets = lowering.to_dtype(given["offsets"], torch.int64)
+def bag_of_each_lookup(indices: Any, offsets: Any) -> Any:
+    positions = counting(indices.get_size()[0], indices.get_device())
+    offsets = lowering.to_dtype(offsets, torch.int64)
     return lowering.sub(stored(lowering.searchsorted(offsets, positions, right=True)), 1)
 
 
@@ -26,7 +26,10 @@ def sum_gradient(given: Mapping[str, Any]) -> Tensors:
     (bags, width), (lookups,) = grad.get_size(), indices.get_size()
     dtype, device = accumulator_type(grad.get_dtype()), grad.get_device()
     # The forward's own map from lookups to bags is not filled in on every device.
-    bag_of = reader(given["offset2bag"] if device.type == "cuda" else bag_of_each_lookup(given))
+    is_filled = device.type == "cuda"
+    bag_of = reader(
+        given["offset2bag"] if is_filled else bag_of_each_lookup(indices, given["offsets"])
+    )
     read_grad, read_index, read_size = map(reader, (grad, indices, given["bag_size"]))
     read_weight = None if weights is None else reader(weights)
     read_uses = reader(_uses(indices)) if given["scale_grad_by_freq"] else None

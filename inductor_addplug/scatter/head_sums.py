@@ -14,8 +14,8 @@ from torch.fx import Node
 from ..inductor.buffers import by_row, emit, pointwise, reader
 from ..inductor.launch import Decision, Launch, Producer, dense_layout
 from ..inductor.sizes import Expr, ceil_div, estimate, unfold
-from ..inductor.twins import Lowered, retarget
-from ..nodes import FLOAT_DTYPES, accumulator_type, arguments, fuses, reached, value
+from ..inductor.twins import Lowered, obstacle, retarget
+from ..nodes import FLOAT_DTYPES, accumulator_type, arguments, context_of, fuses, reached, value
 from ..settings import Settings
 from ..target import Target
 from ..tiles import Config
@@ -23,8 +23,8 @@ from .groups import Groups
 from .hoisting import Hoister
 from .tiling import head_sum_tiles
 
-# For each graph being lowered, the indices already checked and narrowed, by their length.
-Hoisters = WeakKeyDictionary[Any, dict[Expr, Hoister]]
+# For each graph being lowered, the indices already checked and narrowed, by length and stream.
+Hoisters = WeakKeyDictionary[Any, dict[Any, Hoister]]
 
 
 def claim_head_sums(gathers: Iterable[Node], target: Target, settings: Settings) -> None:
@@ -33,7 +33,7 @@ def claim_head_sums(gathers: Iterable[Node], target: Target, settings: Settings)
         terms = value(node.args[0])
         entries, heads, width = terms.shape
         is_float = terms.dtype in FLOAT_DTYPES and value(node).dtype in FLOAT_DTYPES
-        if is_float and isinstance(heads, int) and isinstance(width, int):
+        if is_float and isinstance(heads, int) and isinstance(width, int) and not obstacle(node):
             shape = estimate(entries), heads, width
             if tiles := head_sum_tiles(*shape, terms.dtype.itemsize, target, settings):
                 retarget(node, functools.partial(_lower, node, node.args[0], tiles, hoisters))
@@ -58,7 +58,7 @@ def _lower(
     def term(entry: Expr, column: Expr) -> Any:
         return ops.to_dtype(read(entry, *unfold(column, [heads, width])), dtype)
 
-    hoister = hoisters.setdefault(V.graph, defaultdict(Hoister))[entries]
+    hoister = hoisters.setdefault(V.graph, defaultdict(Hoister))[entries, context_of(node)]
     hoisted = hoister.hoist(term, entries, groups, device) or groups.split(term)
     launch = Launch(
         "gathered_sums",

@@ -12,7 +12,7 @@ from torch.fx import Node
 from .. import report
 from ..inductor.buffers import counting, pointwise, reader
 from ..inductor.sizes import Expr, is_empty
-from ..inductor.twins import Lowered, retarget
+from ..inductor.twins import Lowered, obstacle, retarget
 from ..nodes import FLOAT_DTYPES, arguments, value
 from ..report import Refusal
 from ..settings import Settings
@@ -36,6 +36,8 @@ def claim_bags(nodes: Sequence[Node], target: Target, settings: Settings) -> Non
         site = _read(node)
         if isinstance(site, Refusal):
             report.record(node, None, site.reason)
+        elif refusal := obstacle(node):
+            report.record(node, None, refusal.reason)
         elif isinstance(plan := plan_bags(site.problem, target, settings), Refusal):
             report.record(node, None, plan.reason)
         else:
@@ -78,11 +80,19 @@ def _tensors(given: Mapping[str, Any]) -> Tensors:
 
     zero = lowering.full([], 0, dtype=dtype, device=device)
     source = pointwise(load, [lookups, width], dtype, device)
-    return Tensors(zero, [bags.bag_of_each_lookup(given)], source)
+    return Tensors(zero, [bags.bag_of_each_lookup(indices, _offsets(given))], source)
+
+
+def _offsets(given: Mapping[str, Any]) -> Any:
+    """On CUDA, eager ignores the last offset, and ends the last bag where the lookups end."""
+    offsets = given["offsets"]
+    if given["include_last_offset"] and offsets.get_device().type == "cuda":
+        return lowering.slice_(offsets, 0, 0, offsets.get_size()[0] - 1, clamp=False)
+    return offsets
 
 
 def _lower(site: ScatterSite, plan: ScatterPlan, given: Any, lowered: Lowered) -> Sequence[Any]:
-    tensors, offsets = site.tensors(lowered), lowered(given["offsets"])
+    tensors, offsets = site.tensors(lowered), _offsets(lowered(given))
     operands, (_, *extras) = Operands(site, tensors), value(site.node)
     lookups, device = operands.entries, operands.device
     begin = _boundaries(offsets, lookups)

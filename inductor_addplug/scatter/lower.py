@@ -15,7 +15,10 @@ from torch.utils._pytree import tree_map_only
 from .. import report
 from ..inductor.buffers import stored
 from ..inductor.sizes import is_empty
-from ..inductor.twins import Lowered, retarget
+from ..inductor.twins import Lowered, obstacle, retarget
+from ..nodes import context_of
+from ..passes.inplace import may_overwrite_base
+from ..passes.rematerialize import fused_gathers, is_expanding
 from ..report import Refusal
 from ..settings import Settings
 from ..target import Target
@@ -28,7 +31,7 @@ from .plan import ScatterPlan, plan_in_place, plan_scatters
 from .problem import ScatterSite, Tensors
 from .segments import Sorted
 from .spellings import read
-from .tables import expanding_gathers, store_costly_tables
+from .tables import store_costly_tables
 
 # For each graph being lowered, the ordering of one index.
 Shared = WeakKeyDictionary[Any, Sorted]
@@ -40,6 +43,8 @@ def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
         site = read(node)
         if isinstance(site, Refusal):
             report.record(node, None, site.reason)
+        elif refusal := obstacle(node):
+            report.record(node, None, refusal.reason)
         elif site.is_empty:
             report.record(node, None, "it has no entries, so the result is a copy")
             retarget(node, functools.partial(_copy_base, site))
@@ -48,9 +53,11 @@ def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
                 f"{report.op_name(node)}: index out of bounds for a dimension of size 0"
             )
         else:
-            groups[site.destinations].append(site)
+            groups[site.destinations, context_of(node)].append(site)
 
-    gathers = list(expanding_gathers(site.node for sites in groups.values() for site in sites))
+    taken = dict.fromkeys(site.node for sites in groups.values() for site in sites)
+    overwriting = {node for node in taken if may_overwrite_base(node, taken)}
+    gathers = list(filter(is_expanding, fused_gathers(taken)))
     claim_head_sums(gathers, target, settings)
     store_costly_tables(gathers)
     for sites in groups.values():
@@ -59,7 +66,8 @@ def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
         for site, plan in zip(sites, plans, strict=True):
             lower, lower_in_place = functools.partial(_lower, site, plan, shared), None
             # Fresh zeros are better never stored than stored and then updated.
-            if site.base is not None and site.base.target is not torch.ops.aten.full.default:
+            is_fresh = site.base is not None and site.base.target is torch.ops.aten.full.default
+            if site.base is not None and not is_fresh and site.node in overwriting:
                 is_input = site.base.op != "call_function"
                 if in_place := plan_in_place(site.problem, plan, is_input, target, settings):
                     lower_in_place = functools.partial(_lower_in_place, site, in_place, lower)

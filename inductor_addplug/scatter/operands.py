@@ -110,10 +110,12 @@ class Operands:
 
 def _broadcasting(tensor: ir.IRNode) -> Callable[[Sequence[Expr]], Any]:
     """Reads the tensor at a point whose last axes line up with its own."""
-    load, sizes = reader(tensor), tensor.get_size()
+    load = reader(tensor)
+    # A size such as `(s + 7) // 8` may be 1 too. Tracing the broadcast has then guarded it.
+    repeats = [V.graph.sizevars.statically_known_equals(size, 1) for size in tensor.get_size()]
 
     def read(point: Sequence[Expr]) -> Any:
-        aligned = [*[0] * len(sizes), *point][len(point) :]
-        return load(*(0 if size == 1 else at for at, size in zip(aligned, sizes, strict=True)))
+        aligned = [*[0] * len(repeats), *point][len(point) :]
+        return load(*(0 if same else at for at, same in zip(aligned, repeats, strict=True)))
 
     return read

@@ -144,6 +144,8 @@ def _plan_ordered(problem: ScatterProblem, target: Target, settings: Settings) -
         "segments",
         "the order of the sum must repeat"
         if _order_matters(problem, target)
+        else "its sums are taken in stages, as in eager"
+        if problem.sums_in_stages
         else "ordering the entries costs less than atomics",
         target.cores,
         stable,
@@ -164,6 +166,8 @@ def _plan_unordered(
     is_sparse = cells >= _SPARSE_CELLS and 16 * problem.entries <= problem.rows
     if is_sparse and (_order_matters(problem, target) or not _adds_directly(problem)):
         return _plan_touched_rows(problem, target, settings)
+    if problem.sums_in_stages:
+        return None
     if _order_matters(problem, target):
         wanted = max(_PRIVATE_LANES, ceil_pow2(-(-problem.entries // _PRIVATE_STEPS)))
         lanes = floor_pow2(min(_PRIVATE_CELLS // cells, problem.entries // 16, wanted))

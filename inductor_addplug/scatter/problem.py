@@ -30,6 +30,7 @@ class ScatterProblem:
     fixed_entries: bool = True
     counts: bool = False  # every entry has the same finite value
     fetches: Fetch | None = None
+    sums_in_stages: bool = False  # eager does, so one long chain of atomics would be less accurate
 
 
 class Index(NamedTuple):
@@ -68,6 +69,7 @@ class ScatterSite:
     wraps: bool = False  # a negative index counts from the end
     counts: bool = False
     fetches: Fetch | None = None
+    sums_in_stages: bool = False
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -121,4 +123,5 @@ class ScatterSite:
             fixed_entries=all(isinstance(size, int) for size in self.frame),
             counts=self.counts,
             fetches=self.fetches,
+            sums_in_stages=self.sums_in_stages,
         )

@@ -7,12 +7,25 @@ from typing import Any
 import torch
 from torch._inductor import lowering
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    guard_or_false,
+    guard_or_true,
+    statically_known_true,
+)
 
-from .. import library
+from .. import library, report
 from ..inductor.sizes import is_empty
 from ..inductor.twins import Lowered
-from ..nodes import DTYPES, arguments, came_from, uniform_value, value, viewed
+from ..nodes import (
+    DTYPES,
+    arguments,
+    came_from,
+    has_true_strides,
+    is_broadcast,
+    uniform_value,
+    value,
+    viewed,
+)
 from ..report import Refusal
 from . import bags
 from .problem import Index, ScatterSite, Tensors
@@ -42,6 +55,7 @@ def read(node: Node) -> ScatterSite | Refusal:
         return Refusal(
             f"the reduction {given['reduce']!r} is not supported; sum, mean, amax and amin are"
         )
+    _check_dtypes(node, given)
     reduction = {"combiner": combiner, "include_self": given.get("include_self", True)}
     site = _READERS[node.target](node, given, reduction)
     if isinstance(site, ScatterSite) and site.fetches and (site.is_empty or is_empty(site.shape)):
@@ -149,7 +163,7 @@ def _read_scatter(node: Node, given: dict[str, Any], reduction: Any) -> ScatterS
         other
         for other in others
         if statically_known_true(frame[other] == shape[other])
-        and (other >= value(index).ndim or _is_broadcast(value(index), other))
+        and (other >= value(index).ndim or is_broadcast(index, other))
     )
     entry_axes = [a - len(frame) for a in range(len(frame)) if a not in columns]
 
@@ -186,6 +200,7 @@ def _read_bag_backward(node: Node, given: dict[str, Any], reduction: Any) -> Sca
         column_axes=frozenset() if by_maximum else frozenset({1}),
         tensors=lambda lowered: read_tensors(lowered(given)),
         base=None,
+        sums_in_stages=not by_maximum,
     )
 
 
@@ -205,6 +220,27 @@ _READERS: dict[Any, Callable[..., ScatterSite | Refusal]] = {
 }
 
 
+def _check_dtypes(node: Node, given: dict[str, Any]) -> None:
+    """Tracing skips these checks. Torch's own decompositions of other operators rely on that."""
+    op = report.op_name(node)
+    if op not in ("index_add", "index_reduce", "index_put"):
+        return
+    wanted = value(node).dtype
+    masks = (torch.bool, torch.uint8) if op == "index_put" else ()
+    index_types = (torch.int64, torch.int32, *masks)
+    for index in filter(None, given.get("indices", [given.get("index")])):
+        if value(index).dtype not in index_types:
+            raise IndexError(f"{op}: an index must be int64 or int32, but is {value(index).dtype}")
+    source = next(given[name] for name in ("source", "values", "src") if name in given)
+    if source.target is aten.mul.Tensor and came_from(source, "index_add"):
+        source = source.args[0]  # The decomposition has multiplied it by `alpha`.
+    if value(source).dtype != wanted:
+        raise RuntimeError(
+            f"{op}: the values must have the target's dtype, {wanted}, "
+            f"but have {value(source).dtype}"
+        )
+
+
 def _check_source_shape(node: Node, axis: int, index: Node, source: Node) -> None:
     base, got = value(node), tuple(value(source).shape)
     wanted = [*base.shape] or [1]
@@ -219,7 +255,8 @@ def _check_source_shape(node: Node, axis: int, index: Node, source: Node) -> Non
 def _check_broadcast(shape: Sequence[Any], frame: Sequence[Any]) -> None:
     padded = [*[1] * (len(shape) - len(frame)), *frame]
     for size, wanted in zip(reversed(shape), reversed(padded), strict=False):
-        if not statically_known_true(size == 1) and _differ(size, wanted):
+        is_alike = statically_known_true(size == wanted)
+        if not is_alike and not guard_or_false(size == 1) and _differ(size, wanted):
             raise RuntimeError(
                 f"index_put: shape mismatch: values of shape {list(shape)} cannot be broadcast "
                 f"to the indexed shape {list(frame)}"
@@ -233,19 +270,18 @@ def _differ(size: Any, wanted: Any) -> bool:
     return False
 
 
-def _is_broadcast(tensor: torch.Tensor, axis: int) -> bool:
-    one, still = tensor.size(axis) == 1, tensor.stride(axis) == 0
-    return statically_known_true(one) or statically_known_true(still)
-
-
 def _identity(index: Node, axes: Sequence[int]) -> Hashable:
     """Layers each take a fresh view of one index; this sees through the views."""
     tensor = value(index)
     strides = [
-        0 if axis < -tensor.ndim or _is_broadcast(tensor, axis) else tensor.stride(axis)
+        0 if axis < -tensor.ndim or is_broadcast(index, axis) else tensor.stride(axis)
         for axis in axes
     ]
-    return viewed(index), str(tensor.storage_offset()), str(strides)
+    return (
+        viewed(index) if has_true_strides(index) else index,
+        str(tensor.storage_offset()),
+        str(strides),
+    )
 
 
 def _is_uniform(source: Any) -> bool:

@@ -1,0 +1,52 @@
+"""The combine function of an `associative_scan`, and the outside values that it closes over."""
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from .building import call
+
+aten = torch.ops.aten
+
+
+def function_of(scan: Node) -> GraphModule:
+    return getattr(scan.graph.owning_module, scan.args[0].target)
+
+
+def used_closure(scan: Node) -> list[Node]:
+    """The outside tensors and numbers that the function computes with."""
+    return [outer for inner, outer in _closure(scan).items() if inner.users]
+
+
+def simplify_function(scan: Node) -> None:
+    """Makes the function one of scalars: two states, and then the values in `used_closure`."""
+    function, closure = function_of(scan), _closure(scan)
+    graph = function.graph
+    # Constants were traced with the shape of one step.
+    for node in list(graph.nodes):
+        if node.target is aten.full.default:
+            node.update_arg(0, [])
+        elif node.target is aten.expand.default:
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+    # What follows from outside values alone, a view for example, is computed outside.
+    for node in list(graph.nodes):
+        sources = node.all_input_nodes
+        if node.op == "call_function" and sources and closure.keys() >= set(sources):
+            args, kwargs = map_arg((node.args, node.kwargs), closure.__getitem__)
+            with graph.inserting_after(max(closure)):
+                lifted = graph.placeholder(f"outside_{len(closure)}")
+            lifted.meta["val"] = node.meta["val"]
+            closure[lifted] = call(scan, scan, node.target, *args, **kwargs)
+            node.replace_all_uses_with(lifted)
+            graph.erase_node(node)
+    for unused in [inner for inner in closure if not inner.users]:
+        del closure[unused]
+        graph.erase_node(unused)
+    scan.update_arg(2, tuple(closure.values()))
+    function.recompile()
+
+
+def _closure(scan: Node) -> dict[Node, Node]:
+    """From the function's further parameters to the values that they are given."""
+    parameters = function_of(scan).graph.find_nodes(op="placeholder")
+    return dict(zip(parameters[2 * len(scan.args[1]) :], scan.args[2], strict=True))

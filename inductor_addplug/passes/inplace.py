@@ -1,0 +1,46 @@
+"""When a scatter may overwrite its base.
+
+Stock lets an operator overwrite any input that the graph copies into at its end. That is wrong if
+the result outlives that copy, or if the copy reads the result at other places than it writes.
+"""
+
+from collections.abc import Collection, Iterable
+
+import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from ..nodes import reached, readers
+
+aten = torch.ops.aten
+
+
+def may_overwrite_base(scatter: Node, scatters: Collection[Node]) -> bool:
+    """Stock then checks that nothing else needs the base. `scatters` are all that we lower."""
+    write_backs = [
+        user
+        for source in reached([scatter], _memory_donors)
+        if source.op in ("placeholder", "get_attr")
+        for user in source.users
+        if user.target is aten.copy_.default and user.args[0] is source
+    ]
+    # The result must become the input's new value, unchanged or through further scatters.
+    while write_backs:
+        users = (user for user in readers(scatter) if user.target is not aten.sym_size.int)
+        last = max(users, default=scatter)
+        if write_backs == [last] and last.args[1] is scatter:
+            break
+        is_link = last in scatters or last.target is aten.clone.default
+        if not is_link or last is scatter or last.args[0] is not scatter:
+            return False
+        scatter = last
+    return True
+
+
+def _memory_donors(node: Node) -> Iterable[Node]:
+    """The nodes in whose memory Inductor might compute this one."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return node.all_input_nodes
+    if torch.Tag.pointwise in node.target.tags:
+        return ()
+    return [first for first in tree_leaves(node.args[:1]) if isinstance(first, Node)]
