@@ -7,33 +7,87 @@ from unittest.mock import patch
 
 import torch
 from bounds import checked_accesses
-from harness import DEVICE, TOLERANCE, copies, exact_copies, observe, plugged
+from harness import DEVICE, TOLERANCE, copies, exact_copies, plugged
+from pass_checks import checked_passes
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 
 from inductor_addplug import lowerings, report, tiles
 from inductor_addplug.inductor.tuning import Tuner
 
+STOCK = {"addplug.disable": "add,scatter,scan"}
+
 
 def verify(program, **options):
-    """Asserts that both calls of the program give eager's results. Returns its sites."""
-    fn = program.function()
-    options |= {"addplug.force": program.force, "triton.autotune_pointwise": False}
-    compiled = plugged(fn, dynamic=program.dynamic, options=options)
-    with _planning(program), checked_accesses(), report.collecting() as found:
-        for call in range(2):
-            args = program.arguments(call)
-            on_device = copies(args, lambda storage: storage.to(DEVICE, copy=True))
-            got = observe(compiled, on_device, program.grad)
-            eager = observe(fn, copies(args), program.grad)
-            with _dividing_in_float64():
-                exact = observe(fn, exact_copies(args), program.grad)
-            for ours, theirs in zip(got[0], eager[0], strict=True):
-                kinds = [(tensor.dtype, tensor.shape) for tensor in (ours, theirs)]
-                assert kinds[0] == kinds[1], kinds
-            results = ([*outputs, *rest] for outputs, rest in (got, eager, exact))
-            for number, triple in enumerate(zip(*results, strict=True)):
-                _judge(*triple, program.dtype, f"call {call}, result {number}")
+    """Asserts that each call of the program gives eager's results. Returns its sites."""
+    try:
+        return _verify(program, options)
+    except ConstraintViolationError:
+        # Tracing and stock's kernels make guards too. Then the bounds are not ours to keep.
+        try:
+            _verify(program, options | STOCK)
+        except ConstraintViolationError:
+            return _verify(dataclasses.replace(program, bounded=False), options)
+        raise
+
+
+def _verify(program, options):
+    options = options | {"addplug.force": program.force, "triton.autotune_pointwise": False}
+    options |= {"fallback_random": True} if program.draws else {}
+    changing = _unsaved_inputs(program, options) if program.changes_inputs else ()
+    compiled = _compile(program, options)
+    with _planning(program), checked_accesses(), checked_passes(), report.collecting() as found:
+        if program.is_mistake:
+            with contextlib.suppress(RuntimeError, IndexError):
+                compiled(*_arguments(program, 0))
+                raise AssertionError("eager rejects this program")
+            return []
+        for call in range(program.calls):
+            got = program.observe(compiled, _arguments(program, call), changing)
+            _compare(program, call, got, changing)
     return found.sites
+
+
+def _compile(program, options):
+    return plugged(
+        program.function(), dynamic=None if program.bounded else program.dynamic, options=options
+    )
+
+
+def _arguments(program, call):
+    args = copies(program.arguments(call), lambda storage: storage.to(DEVICE, copy=True))
+    for one, arg in zip(program.inputs, args, strict=True) if program.bounded else ():
+        for axis, sizes in enumerate(zip(*one.shapes, strict=True)):
+            if len(set(sizes)) > 1 and sizes[call] > 1:
+                torch._dynamo.mark_dynamic(arg, axis, min=2, max=200_000)
+    return args
+
+
+def _unsaved_inputs(program, options):
+    """Those that may change before backward. Stock saves some that eager does not."""
+    names = {one.name for one in program.inputs if not one.numbers}
+    fn, stock = program.function(), _compile(program, options | STOCK)
+    with _planning(program):
+        for call in range(program.calls):
+            names -= program.saved_inputs(fn, program.arguments(call))
+            names -= program.saved_inputs(stock, _arguments(program, call))
+    return sorted(names)
+
+
+def _compare(program, call, got, changing):
+    fn, args = program.function(), program.arguments(call)
+    exact_args = exact_copies(args)
+    if program.draws:  # Each device has a generator of its own.
+        args, exact_args = (
+            copies(a, lambda s: s.to(DEVICE, copy=True)) for a in (args, exact_args)
+        )
+    eager = program.observe(fn, copies(args), changing)
+    with _dividing_in_float64():
+        exact = program.observe(fn, exact_args, changing)
+    assert got.aliases == eager.aliases, f"call {call}: {got.aliases}, eager {eager.aliases}"
+    assert got.kinds == eager.kinds, f"call {call}: {got.kinds}, eager {eager.kinds}"
+    for number, triple in enumerate(zip(got.results, eager.results, exact.results, strict=True)):
+        _judge(*(tensor.cpu() for tensor in triple), program.dtype, f"call {call}, result {number}")
 
 
 def _judge(got, eager, exact, dtype, label):
@@ -44,12 +98,12 @@ def _judge(got, eager, exact, dtype, label):
         tolerance = TOLERANCE.get(getattr(torch, dtype), TOLERANCE[torch.float32])
         allowed = 2 * tolerance * max(_largest(exact), 1) + 4 * _largest(eager - exact)
     torch.testing.assert_close(
-        got.cpu(), exact, rtol=0, atol=allowed, equal_nan=True, msg=lambda text: f"{label}: {text}"
+        got, exact, rtol=0, atol=allowed, equal_nan=True, msg=lambda text: f"{label}: {text}"
     )
 
 
 def _largest(tensor):
-    return tensor.nan_to_num(0, 0, 0).abs().max().item()
+    return tensor.nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0
 
 
 @contextlib.contextmanager

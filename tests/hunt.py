@@ -17,10 +17,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 
-from differential import verify
+from differential import STOCK, verify
 from programs import sample
-
-STOCK = {"addplug.disable": "add,scatter,scan"}
 
 
 def outcome(program, **options):

@@ -1,19 +1,30 @@
 """A Hypothesis strategy for small programs of views, pointwise operators, scatters and scans.
 
-A program is run in eager while it is drawn, for each of its two calls. So a step may be any
+A program is run in eager while it is drawn, for each of its calls. So a step may be any
 expression: it is kept only if eager accepts it and its result stays small.
 """
 
-import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 import torch.nn.functional as F
+from harness import whole_storage
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
-from steps import FAMILIES, GATHERS, GRAPHS, POINTWISE, ROUNDING, TIE_BREAKING, UPDATES
+from steps import (
+    DRAWS,
+    FAMILIES,
+    GATHERS,
+    GRAPHS,
+    IN_PLACE,
+    MISTAKES,
+    POINTWISE,
+    ROUNDING,
+    TIE_BREAKING,
+)
+from torch.utils._pytree import tree_leaves
 
 from inductor_addplug import ops
 
@@ -38,15 +49,18 @@ class Input:
     order: tuple = ()  # its axes in memory
     margin: int = 0  # it is a slice of something larger
     overlaps: str = ""  # it lies one element before this input, in the same memory
+    numbers: tuple = ()  # it is a Python number, with these values in the calls
 
     def make(self, call, earlier):
+        if self.numbers:
+            return self.numbers[call]
         shape, dtype = self.shapes[call], getattr(torch, self.dtype)
         if self.overlaps:
             other = earlier[self.overlaps]
             return other.as_strided(shape, other.stride(), max(other.storage_offset() - 1, 0))
         order = self.order or range(len(shape))
         room = [shape[axis] + self.margin for axis in order]
-        generator = torch.Generator().manual_seed(2 * int(self.name[1:]) + call)
+        generator = torch.Generator().manual_seed(3 * int(self.name[1:]) + call)
         values = self._values(torch.rand(room, generator=generator), call, dtype).to(dtype)
         view = values.permute([order.index(axis) for axis in range(len(shape))])
         return view[tuple(slice(self.margin // 2, self.margin // 2 + size) for size in shape)]
@@ -72,8 +86,13 @@ class Program:
     outputs: tuple
     inputs: tuple
     dtype: str
+    calls: int
     grad: bool
+    frozen: tuple  # float inputs that need no gradient
+    changes_inputs: bool  # between forward and backward, those that eager does not save
+    is_mistake: bool  # eager rejects the last line
     dynamic: bool
+    bounded: bool  # sizes that change are marked with `mark_dynamic(min=, max=)`
     deterministic: bool
     force: bool
     few_cores: bool  # so that tiny sizes get the plans of large ones
@@ -83,6 +102,10 @@ class Program:
     def source(self):
         header = f"def fn({', '.join(one.name for one in self.inputs)}):"
         return "\n    ".join([header, *self.lines, f"return {', '.join(self.outputs)},"])
+
+    @property
+    def draws(self):
+        return "torch.poisson" in self.source
 
     def function(self):
         scope = dict(NAMES)
@@ -94,6 +117,67 @@ class Program:
         for one in self.inputs:
             made[one.name] = one.make(call, made)
         return list(made.values())
+
+    def saved_inputs(self, fn, args):
+        """The names of those that backward holds on to."""
+        tensors, _ = self._prepare(args)
+        saved = _saved_for_backward(fn(*args))
+        return {name for name, t in tensors.items() if any(_share_memory(t, s) for s in saved)}
+
+    def _prepare(self, args):
+        tensors = {o.name: a for o, a in zip(self.inputs, args, strict=True) if torch.is_tensor(a)}
+        trained = (t for name, t in tensors.items() if name not in self.frozen)
+        return tensors, [t.requires_grad_() for t in trained if self.grad and t.is_floating_point()]
+
+    def observe(self, fn, args, changing=()):
+        """Calls `fn`. The inputs named in `changing` are overwritten before backward."""
+        tensors, leaves = self._prepare(args)
+        torch.manual_seed(0)
+        outputs = fn(*args)
+        seen = Observation(
+            [(output.dtype, output.shape) for output in outputs],
+            [
+                [name for name, t in tensors.items() if o.numel() and _share_memory(o, t)]
+                for o in outputs
+            ],
+            [output.detach().clone() for output in outputs],
+            [whole_storage(tensor.detach()).clone() for tensor in tensors.values()],
+        )
+        for name in changing:
+            whole_storage(tensors[name].detach()).zero_()
+            torch.autograd.graph.increment_version(tensors[name])
+        if live := [output for output in outputs if output.requires_grad]:
+            generator = torch.Generator().manual_seed(1)
+            seeds = [torch.randn(o.shape, generator=generator).bfloat16().to(o) for o in live]
+            seen.gradients = torch.autograd.grad(live, leaves, seeds, materialize_grads=True)
+        return seen
+
+
+@dataclass
+class Observation:
+    kinds: list  # the dtype and shape of each output
+    aliases: list  # for each output, the inputs whose memory it shares
+    outputs: list
+    inputs: list  # their memory after the forward
+    gradients: tuple = ()
+
+    @property
+    def results(self):
+        return [*self.outputs, *self.inputs, *self.gradients]
+
+
+def _saved_for_backward(outputs):
+    saved, nodes = [], [output.grad_fn for output in outputs]
+    for node in filter(None, nodes):
+        names = (name for name in dir(node) if name.startswith(("_saved", "saved_tensors")))
+        saved += filter(torch.is_tensor, tree_leaves([getattr(node, name) for name in names]))
+        nodes += [earlier for earlier, _ in node.next_functions if earlier not in nodes]
+    return saved
+
+
+def _share_memory(a, b):
+    storages = a.untyped_storage(), b.untyped_storage()
+    return storages[0].nbytes() and storages[0].data_ptr() == storages[1].data_ptr()
 
 
 def _pick(draw, options):
@@ -110,8 +194,10 @@ class Draft:
         self.draw, self.dynamic, self.special = draw, dynamic, special
         self.most_scattered = MOST_ELEMENTS if torch.cuda.is_available() else MOST_SCATTERED[force]
         self.has_heads = False  # as in graph attention: nodes, heads and features
-        self.scopes = [dict(NAMES), dict(NAMES)]
+        self.calls = 3 if dynamic else 2
+        self.scopes = [dict(NAMES) for _ in range(self.calls)]
         self.inputs, self.lines, self.data, self.rounded = [], [], [], set()
+        self.versions = {}  # of each input, before any step
 
     def pick(self, options):
         return _pick(self.draw, options)
@@ -125,7 +211,12 @@ class Draft:
         options = self.pick([SMALL, EDGES, SMALL, EDGES, LONG])
         size = self.pick([n for n in options if n <= room] or SMALL[:3])
         later = [size + 8, size, size + 1, size + 16, min(5 * size, 2 * room + 2), size // 3 + 2]
-        return size, self.pick(later) if self.dynamic and size > 1 else size
+        if not self.dynamic or size == 1:
+            return self.fixed(size)
+        return size, self.pick(later), self.pick([*later, 2, 3, 2, 1])
+
+    def fixed(self, size):
+        return (size,) * self.calls
 
     def shapes(self, name):
         return tuple(tuple(scope[name].shape) for scope in self.scopes)
@@ -141,7 +232,15 @@ class Draft:
         self.inputs.append(Input(name, dtype, shapes, margin=margin, **fields))
         for call, scope in enumerate(self.scopes):
             scope[name] = self.inputs[-1].make(call, scope)
+        self.versions[name] = self.scopes[0][name]._version
         return name
+
+    def add_number(self, dtype):
+        values = (0.5, 2.0, -0.25) if "float" in dtype else (2, 3, 5)
+        self.inputs.append(Input(f"s{len(self.inputs)}", "", (), numbers=values))
+        for call, scope in enumerate(self.scopes):
+            scope[self.inputs[-1].name] = values[call]
+        return self.inputs[-1].name
 
     def tensor(self, dtype, shapes):
         """One that the program has already, or a new input."""
@@ -165,31 +264,47 @@ class Draft:
         return self.add_input("i", self.pick(dtypes), shapes, bounds=bounds, pattern=pattern)
 
     def attempt(self, step, x):
-        """Adds the step, unless eager refuses it or its result is unfit."""
+        """Adds the step, unless its result is unfit. Eager must refuse a mistake, and no other."""
         slots, inputs, data = Slots(self, x), len(self.inputs), len(self.data)
         name = f"t{len(self.lines)}"
         line = f"{name} = {step.format_map(slots)}"
         is_rounded = any(other in line for other in self.rounded)
         is_indexed = {"rows", "entries"} & vars(slots).keys()
         is_slow = is_indexed and max(map(math.prod, slots.shapes)) > 4 * self.most_scattered
-        with contextlib.suppress(RuntimeError, IndexError, TypeError, ValueError):
-            # Rounding may break a tie either way.
-            if not is_slow and not (is_rounded and step in TIE_BREAKING):
-                for scope in self.scopes:
-                    exec(line, scope)
-                if step in UPDATES or all(_is_fit(scope[name]) for scope in self.scopes):
-                    self.lines.append(line)
-                    self.data.append(name)
-                    if is_rounded or step in ROUNDING:
-                        self.rounded.update(self.data if step in UPDATES else [name])
-                    return
+        # Rounding may break a tie either way.
+        if not is_slow and not (is_rounded and step in TIE_BREAKING):
+            runs = [_runs(line, scope) for scope in self.scopes]
+            if not any(runs) if step in MISTAKES else all(runs) and self._is_fit(name, step):
+                self.lines.append(line)
+                self.data.append(name)
+                if is_rounded or step in ROUNDING:
+                    self.rounded.update(self.data if step in IN_PLACE else [name])
+                return True
         del self.inputs[inputs:], self.data[data:]
-
-
-def _is_fit(tensor):
-    if not tensor.ndim or not 0 < tensor.numel() <= 2 * MOST_ELEMENTS:
         return False
-    return not tensor.is_floating_point() or tensor.nan_to_num(0, 0, 0).abs().max() <= LARGEST_VALUE
+
+    def _is_fit(self, name, step):
+        tensors = [scope[name] for scope in self.scopes]
+        if not tensors[0].ndim or not any(tensor.numel() for tensor in tensors):
+            return False
+        # An update cannot be taken back.
+        return step in IN_PLACE or all(map(_is_modest, tensors))
+
+
+def _runs(line, scope):
+    try:
+        exec(line, scope)
+    except (RuntimeError, IndexError, TypeError, ValueError):
+        return False
+    return True
+
+
+def _is_modest(tensor):
+    if tensor.numel() > 2 * MOST_ELEMENTS:
+        return False
+    return (
+        not tensor.is_floating_point() or (tensor.nan_to_num(0, 0, 0).abs() <= LARGEST_VALUE).all()
+    )
 
 
 class Slots:
@@ -212,7 +327,7 @@ class Slots:
 
     def _size(self, known):
         """Often one that an index has already, so that indices are shared."""
-        room = self.draft.most_scattered * self.length[0] // math.prod(self.shapes[0])
+        room = self.draft.most_scattered * self.length[0] // max(math.prod(self.shapes[0]), 1)
         known = [sizes for sizes in known if sizes[0] <= room]
         reuse = known and self.draft.pick([True, True, False])
         return self.draft.pick(known) if reuse else self.draft.size(room)
@@ -242,7 +357,7 @@ class Slots:
 
     @cached_property
     def row(self):
-        return self.draft.tensor(self.dtype, self._resized((1, 1)))
+        return self.draft.tensor(self.dtype, self._resized(self.draft.fixed(1)))
 
     @cached_property
     def weight(self):
@@ -273,9 +388,14 @@ class Slots:
 
     @cached_property
     def spread(self):
-        if self.draft.pick([True, True, False]):
-            return f"{self._vector(self.length, self.rows)}.view({self.along}).expand_as({self.x})"
-        return self.draft.index(self.shapes, self.rows)
+        form = self.draft.pick(["expanded", "expanded", "expanded", "full", "full", "patched"])
+        if form == "full":
+            return self.draft.index(self.shapes, self.rows)
+        expanded = f"{self._vector(self.length, self.rows)}.view({self.along}).expand_as({self.x})"
+        if form == "expanded":
+            return expanded
+        patch = f"{self.draft.index(self.shapes, self.rows)}[..., 0]"
+        return f"{expanded}.select_scatter({patch}, -1, 0)"
 
     @cached_property
     def src(self):
@@ -301,6 +421,18 @@ class Slots:
         return f"F.pad({ends}, (1, 0))"
 
     @cached_property
+    def number(self):
+        return self.draft.add_number(self.dtype)
+
+    @cached_property
+    def memory(self):
+        return self.draft.add_input("m", self.dtype, self.shapes)
+
+    @cached_property
+    def scan(self):
+        return self.draft.pick(["cumsum", "cumsum", "clamp(0, 1).detach().cumprod"])
+
+    @cached_property
     def reduce(self):
         return repr(self.draft.pick(["amax", "amin"]))
 
@@ -319,47 +451,83 @@ def programs(draw, most_steps=5):
         return _pick(draw, range(one_in)) == one_in - 1
 
     dtype = _pick(draw, [*DTYPES[:4], *DTYPES[:3], *DTYPES, "bool"])
-    grad, dynamic, force = "float" in dtype and sometimes(2), sometimes(4), not sometimes(6)
+    grad, dynamic, force = "float" in dtype and sometimes(2), sometimes(3), not sometimes(3)
     draft = Draft(draw, dynamic, special=not grad and sometimes(3), force=force)
     sizes, most = [], MOST_ELEMENTS if sometimes(6) else draft.most_scattered
     draft.has_heads = "float" in dtype and force and sometimes(4)
     if draft.has_heads:
         heads, width = draft.pick([2, 3, 1]), draft.pick([16, 8, 20, 33, 64])
-        sizes = [draft.size(draft.most_scattered // 300), (heads, heads), (width, width)]
+        sizes = [draft.size(draft.most_scattered // 300), draft.fixed(heads), draft.fixed(width)]
     else:
         for _ in range(draft.pick([2, 1, 2, 2, 3])):
-            sizes.append(draft.size(most // math.prod(size for size, _ in sizes)))
+            sizes.append(draft.size(most // math.prod(size for size, *_ in sizes)))
         sizes = draft.shuffled(sizes)
     draft.tensor(dtype, tuple(zip(*sizes, strict=True)))
     families = [GRAPHS, GRAPHS, GATHERS, POINTWISE] if draft.has_heads else FAMILIES
 
-    length = min(draft.pick([2, 3, 4, 5]), most_steps)
+    def latest():
+        results = [name for name in draft.data if name[0] == "t"]
+        return draft.pick(draft.data) if sometimes(4) or not results else results[-1]
+
+    length = min(draft.pick([1, 2, 2, 3, 3, 4, 5]), most_steps)
     for _ in range(3 * length):
         if len(draft.lines) < length:
-            family = draft.pick([steps for steps in families if not (grad and steps is UPDATES)])
-            results = [name for name in draft.data if name[0] == "t"]
-            x = draft.pick(draft.data) if sometimes(4) or not results else results[-1]
-            draft.attempt(draft.pick(family), x)
+            # Draws are compared on the device, whose eager has no kernels for some other types.
+            family = DRAWS if dtype == "float32" and sometimes(8) else draft.pick(families)
+            draft.attempt(draft.pick(family), latest())
+    is_mistake = sometimes(25) and draft.attempt(draft.pick(MISTAKES), latest())
     if not draft.lines:
         draft.lines.append("t0 = x0.cumsum(0)")
 
     results = [f"t{number}" for number in range(len(draft.lines))]
     unread = [name for n, name in enumerate(results) if name not in "".join(draft.lines[n + 1 :])]
-    outputs = dict.fromkeys([*unread, draft.pick(results[::-1])])
+    outputs = dict.fromkeys([*unread, draft.pick([*results[::-1], draft.data[0]])])
     # Torch itself returns the wrong view of an input that overlaps an updated one.
     copy = ".clone()" if any(one.overlaps for one in draft.inputs) else ""
-    return Program(
+    # Autograd allows no update of an input that needs a gradient.
+    frozen = [
+        one.name
+        for one in draft.inputs
+        if "float" in one.dtype
+        and (
+            one.name[0] == "m"
+            or draft.scopes[0][one.name]._version > draft.versions[one.name]
+            or sometimes(4)
+        )
+    ]
+    program = Program(
         tuple(draft.lines),
         tuple(name + copy for name in outputs),
         tuple(draft.inputs),
         dtype,
+        draft.calls,
         grad,
-        dynamic,
+        tuple(frozen),
+        changes_inputs=grad and sometimes(3),
+        is_mistake=is_mistake,
+        dynamic=dynamic,
+        bounded=dynamic and sometimes(3),
         deterministic=sometimes(4),
         force=force,
         few_cores=sometimes(3),
-        tile=draft.pick([0, 1, 2, 3, None]),
+        tile=draft.pick([0, 1, 2, 3, 0, 1, 2, 3, None]),
     )
+    return (
+        program if _has_gradients(program) else replace(program, grad=False, changes_inputs=False)
+    )
+
+
+def _has_gradients(program):
+    """An update in place may overwrite something that backward needs."""
+    if not program.grad:
+        return False
+    try:
+        return all(
+            program.observe(program.function(), program.arguments(call)).gradients
+            for call in range(program.calls)
+        )
+    except (RuntimeError, IndexError):
+        return False
 
 
 def sample(number, most_steps=5):

@@ -9,6 +9,9 @@ to, spread     indices into those, one for each place along d, and one for each 
 src, dst       two indices into x along d, as of the edges of a graph
 values, edge   a slice of x's shape, and a number, for each edge
 offsets        where each bag of edges starts
+memory         an input shaped like x that needs no gradient, and that nothing else names
+number         a Python number that changes at every call
+scan           the name of a scan
 """
 
 VIEWS = [
@@ -26,6 +29,12 @@ VIEWS = [
     "torch.cat([{x}, {y}], {d})",
     "F.pad({x}, (1, 2))",
     "{x}.roll(1, {d})",
+    "{x}.chunk(2, {d})[-1]",
+    "{x}.unfold({d}, 2, 1)[..., 1]",
+    # Under dynamic shapes these sizes follow from others, and may be 0 or 1.
+    "{x}[{at}::8]",
+    "{x}[{at}2:]",
+    "{x}[{at}: {x}.size({d}) // 4]",
 ]
 POINTWISE = [
     "{x} + {y}",
@@ -33,6 +42,9 @@ POINTWISE = [
     "{x} + {weight}",
     "{x} + {wide}",
     "torch.add({x}, {y}, alpha=2)",
+    _alpha := "torch.add({x}, {y}, alpha={number})",
+    _named_alpha := "torch.add(x1={x}, x2={y}, alpha={number})",
+    _named_other := "torch.sub({x}, x2={y}, alpha={number})",
     "{x} * {weight} + 1",
     _clamp := "{x} * {y}.clamp(-1, 1)",
     "{x} + torch.arange({x}.size({d}), device={x}.device).view({along}) % 3",
@@ -70,6 +82,12 @@ SCATTERS = [
     "{x}.clone().index_add_({d}, {src}, {values}).index_add_({d}, {dst}, {values})",
     "{base}.index_add({d}, {to}[{flags}], {x}[{at}{flags}])",
     "{table}.index_add({d}, {to}[:0], {x}[{at}:0])",
+    _scatter_alpha := "torch.index_add({base}, dim={d}, source={x}, index={to}, alpha={number})",
+    "torch.scatter_add(input={base}, axis={d}, src={x}, index={spread})",
+    "{base}.movedim({d}, 0).index_put(({to},), {x}.movedim({d}, 0)[::64], accumulate=True)",
+    "{base}.index_add({d}, {to}[2:], {x}[{at}2:])",
+    "{table}.index_add({d}, {to}[::8], {x}[{at}::8])",
+    "(r := {base}.index_add({d}, {to}, {x})).as_strided(r.shape[-1:], r.stride()[-1:]) * 2",
     _extreme := "{base}.scatter_reduce({d}, {spread}, {x}, {reduce}, include_self={switch})",
     _index_extreme := "{base}.index_reduce({d}, {to}.long(), {x}, {reduce}, include_self={switch})",
     _mean := "{base}.scatter_reduce({d}, {spread}, {x}, 'mean', include_self={switch})",
@@ -81,6 +99,16 @@ GRAPHS = [
     "{y}.index_add({d}, {src}, {x}[{at}{dst}]) + {x}.index_add({d}, {dst}, {y}[{at}{src}])",
     "{x}.index_add({d}, {dst}, {values} * ({x}[{at}{src}] * {y}[{at}{dst}]).sum(-1, True))",
     "torch.zeros_like({x}).index_add({d}, {dst}, {x}[{at}{src}] * {values}[..., :1])",
+    "torch.zeros_like({x}).index_add({d}, {dst}, torch.complex({x}, {y})[{at}{src}].imag * 2)",
+    "torch.zeros_like({x}).index_add({d}, {dst}, torch.complex({x}, {y})[{at}{src}].angle() * 0)",
+    # These messages round in half precision, and the gradient compares them with their extreme.
+    _weighted_extreme := "torch.zeros_like({x}).scatter_reduce({d}, {dst}.view({along})"
+    ".expand_as({values}), {x}[{at}{src}] * {edge}.view({along}) * 0.37, {reduce}, "
+    "include_self={switch})",
+    _table_extreme := "({y} * 0.37).index_reduce({d}, {dst}, ({x} * 0.37)[{at}{src}], {reduce})",
+    "torch.zeros_like({x}).index_add({d}, {dst}, {memory}[{at}{src}] * {values})",
+    _lookup := "(m := {memory}.movedim({d}, 0).flatten(1)).new_zeros(m.shape).index_add(0, {dst}, "
+    "F.embedding({src}, m) * {edge}[:, None])",
     _neighbour_mean := "torch.zeros_like({x}).index_add({d}, {dst}, {x}[{at}{src}]) / "
     "{x}.new_zeros({x}.size({d})).index_add(0, {dst}, torch.ones_like({edge}))"
     ".clamp(min=1).view({along})",
@@ -103,6 +131,15 @@ SCANS = [
     "{x}.detach()[{at}{flags}].cumsum({d}).sum({d}, keepdim=True) + {x}",
     "ops.scan({x}, {d}, reverse={switch}, exclusive={other_switch})",
     "ops.scan({x}, {d}, reverse={switch}, exclusive={other_switch}, starts={flags})",
+    "torch.cumsum(x={x}, axis={d})",
+    "{x}.cumsum({d}) + {y}.transpose(0, -1).cumsum(-1 - {d}).transpose(0, -1) * {x}.sum({d}, True)",
+    "(c := {x}.{scan}({d})[{at}:-1]).as_strided(c.shape, c.stride()) * 2",
+    "(c := {x}.{scan}(-1)[..., :-1]).as_strided(c.shape[:1], c.stride()[:1]) * 2",
+    "{x}.detach().{scan}({d})[{at}:-1].transpose(0, -1) * {y}[{at}1:].transpose(0, -1)",
+    "(z := torch.complex({x}, {y}), torch.cat([torch.zeros_like(z[{at}:1]), z.cumsum({d})], {d})"
+    ")[-1].real * 2",
+    "ops.scan({x}.detach(), {d}, lambda a, b: torch.maximum(a, b) + 0 * {row}.detach().isnan())",
+    _named_product := "torch.cumprod({x}.clamp(-1, 1), axis={d})",
     _product := "{x}.clamp(-1, 1).cumprod({d})",
     _count := "({x} > 0).cumsum({d})",
     _running_max := "{x}.cummax({d}).values",
@@ -119,19 +156,49 @@ UPDATES = [
     "{table}.scatter_add_({d}, {spread}, {x} * 2)",
     "{x}.index_add_({d}, {dst}, {x}[{at}{src}])",
     "{x}.cumsum_({d})",
+    "(r := {table}.index_add({d}, {to}, {x}), {table}.zero_(), r)[-1]",
+    "(r := {table}.scatter_add({d}, {spread}, {x}), {table}.copy_(r), r)[-1]",
+    "{table}.index_add_({d}, {to}, {x} * 2).add_({table}.flip({d}))",
+    "{table}.index_add_({d}, {to}, {x} * 2)[{at}1:].copy_({table}[{at}:-1] * 2)",
+    "(r := {table}.index_add_({d}, {to}, {x} * 2) * 2, {table}.index_add_({d}, {to}, -{x}), r)[-1]",
+    "(r := {x}.cumsum({d}, dtype={x}.dtype), {x}.copy_(r.flip({d})), r)[-1]",
     # The entries of a row add equal values, so the sum of what they find follows no order.
     "(a := {table}.movedim({d}, 0), found := ops.fetch_add(a, {to}, a[{to}].clamp(0, 1)), "
     "torch.zeros_like(a).index_add(0, {to}, (found / 4).clamp(0, 1).to(a.dtype)))[-1]",
     "ops.fetch_add({to}.new_zeros({table}.size({d})), {to}, 1).sort().values",
 ]
-FAMILIES = [SCATTERS, SCANS, POINTWISE, GRAPHS, VIEWS, GATHERS, UPDATES]
+# The table of a gather is overwritten before backward can read it.
+OVERWRITES = [
+    f"(r := {_lookup}, {{memory}}.mul_(2), r)[-1]",
+    "(m := {memory}.movedim({d}, 0).flatten(1).chunk(2, 1)[0], r := torch.zeros_like(m).index_add("
+    "0, {dst}, F.embedding({src}, m) * {edge}[:, None]), {memory}.mul_(2), r)[-1]",
+    "(r := {y}.index_add({d}, {dst}, {memory}.unbind(-1)[0][..., None][{at}{src}] * {values}), "
+    "{memory}.zero_(), r)[-1]",
+]
+# Eager draws these numbers in the order in which they are written.
+DRAWS = [
+    "(torch.poisson(({x} > 0).cumsum({d}).clamp(max=4).float().contiguous()) + torch.poisson("
+    "({y} > 0).float().contiguous()).long().cumsum({d})).to({x}.dtype)",
+    "{base}.index_add({d}, {to}, torch.poisson(({x} > 0).float().contiguous()).to({x}.dtype))",
+]
+# Eager rejects these.
+MISTAKES = [
+    "{table}.long().movedim({d}, 0).index_put(({to},), {x}.float().movedim({d}, 0), True)",
+    "{table}.float().index_add({d}, {to}, {x}.half())",
+    "{table}.index_add({d}, {to}.short(), {x})",
+    "{table}.index_add({d}, {to}, torch.cat([{x}, {x}], -1))",
+]
+FAMILIES = [SCATTERS, SCANS, POINTWISE, GRAPHS, VIEWS, GATHERS, UPDATES + OVERWRITES]
+IN_PLACE = {*UPDATES, *OVERWRITES}
 
 # Steps whose results are not integers, and steps that a last bit could send another way.
 ROUNDING = {
     *(_softmax, _bag_mean, _mean, _neighbour_mean, _segment_softmax, _attention),
-    *(_log_sum, _recurrence),
+    *(_log_sum, _recurrence, _weighted_extreme, _table_extreme),
+    *(_alpha, _named_alpha, _named_other, _scatter_alpha),
 }
 TIE_BREAKING = {
     *(_where, _relu, _amax, _bag_max, _extreme, _index_extreme),
     *(_product, _count, _running_max, _running_place, _clamp),
+    *(_weighted_extreme, _table_extreme, _named_product, *DRAWS),
 }
