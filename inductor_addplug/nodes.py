@@ -16,6 +16,11 @@ _VIEWS = (
     *(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.permute.default),
     *(aten.select.int, aten.slice.Tensor),
 )
+_LAYOUT_READERS = (
+    *(aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype),
+    *(aten.resize.default, aten.resize_as.default),
+    *(aten.sym_stride.int, aten.sym_storage_offset.default),
+)
 GATHERS = (aten.index.Tensor, aten.gather.default, aten.embedding.default)
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 DTYPES = (*FLOAT_DTYPES, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
@@ -72,10 +77,19 @@ def is_alias(node: Node) -> bool:
     return bool(getattr(getattr(maker, "target", None), "is_view", False))
 
 
+def aliases(node: Node) -> list[Node]:
+    """The node and all views of it."""
+    return reached([node], lambda source: filter(is_alias, source.users))
+
+
 def readers(node: Node) -> list[Node]:
     """The nodes that use this one's memory, directly or through views."""
-    aliases = reached([node], lambda source: filter(is_alias, source.users))
-    return [user for alias in aliases for user in alias.users if not is_alias(user)]
+    return [user for alias in aliases(node) for user in alias.users if not is_alias(user)]
+
+
+def reads_layout(node: Node) -> bool:
+    """Whether the node's result depends on how its first argument lies in memory."""
+    return node.target in _LAYOUT_READERS
 
 
 def has_true_strides(node: Node) -> bool:

@@ -135,7 +135,7 @@ class Program:
         torch.manual_seed(0)
         outputs = fn(*args)
         seen = Observation(
-            [(output.dtype, output.shape) for output in outputs],
+            [(output.dtype, output.shape, _strides(output)) for output in outputs],
             [
                 [name for name, t in tensors.items() if o.numel() and _share_memory(o, t)]
                 for o in outputs
@@ -155,7 +155,7 @@ class Program:
 
 @dataclass
 class Observation:
-    kinds: list  # the dtype and shape of each output
+    kinds: list  # the dtype, shape and strides of each output
     aliases: list  # for each output, the inputs whose memory it shares
     outputs: list
     inputs: list  # their memory after the forward
@@ -173,6 +173,11 @@ def _saved_for_backward(outputs):
         saved += filter(torch.is_tensor, tree_leaves([getattr(node, name) for name in names]))
         nodes += [earlier for earlier, _ in node.next_functions if earlier not in nodes]
     return saved
+
+
+def _strides(tensor):
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return [stride for size, stride in pairs if size > 1 and tensor.numel()]
 
 
 def _share_memory(a, b):

@@ -1,17 +1,19 @@
 """Stand-ins for ATen operators. Only nodes that we retarget reach our lowerings."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from torch._inductor import lowering
+from torch._inductor import ir, lowering
 from torch._inductor.fx_passes import reinplace
 from torch._inductor.utils import should_fallback_by_default
 from torch._inductor.virtualized import V
 from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
+from ..nodes import aliases, reads_layout, value
 from ..report import Refusal
 
 Lowered = Callable[[Any], Any]  # from an argument of the node to its IR
@@ -47,13 +49,27 @@ def _twin(op: Any, kind: Literal["functional", "either", "in_place"]) -> Callabl
         claimed, builders = node.meta["addplug"]
         # By position, because later passes may have replaced the nodes that we saw.
         pairs = zip(claimed, tree_leaves((args, kwargs)), strict=True)
-        values = {argument: value for argument, value in pairs if isinstance(argument, Node)}
+        values = {argument: lowered for argument, lowered in pairs if isinstance(argument, Node)}
         # Inductor's rules for half precision ask which device the code is for.
         with V.graph.set_current_device(tree_leaves(node.meta["val"])[0].device):
-            return builders[kind == "in_place"](lambda arg: map_arg(arg, values.__getitem__))
+            result = builders[kind == "in_place"](lambda arg: map_arg(arg, values.__getitem__))
+            return _with_visible_layouts(node, result)
 
     twin.__name__ = twin.__qualname__ = op.__name__.split(".")[0]
     lowering.lowerings[twin] = lower
     if kind == "either":
         reinplace.inplaceable_ops[twin] = reinplace.InplaceableOp(_twin(op, "in_place"), 0)
     return twin
+
+
+def _with_visible_layouts(node: Node, result: Any) -> Any:
+    """Stores what `as_strided` reads through a view. If it were lazy, stock would copy the view."""
+    if isinstance(result, list | tuple):
+        parts = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+        return type(result)(
+            _with_visible_layouts(parts[number], part) if number in parts else part
+            for number, part in enumerate(result)
+        )
+    if any(reads_layout(user) for alias in aliases(node) for user in alias.users):
+        return ir.ExternKernel.require_exact_strides(result, value(node).stride())
+    return result

@@ -9,9 +9,7 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Node, map_arg
 
 from ..inductor.sizes import memory_order
-from ..nodes import is_alias, reached, value
-
-aten = torch.ops.aten
+from ..nodes import is_alias, reached, reads_layout, value
 
 # These marks describe one node's own value. A new node inherits all others: its place in the
 # source, its stream, and its side of the partition.
@@ -19,11 +17,6 @@ _OWN_MARKS = {
     *("val", "tensor_meta", "example_value", "unbacked_bindings", "eager_input_vals"),
     *("inductor_realize_to_strides", "addplug"),
 }
-_READ_LAYOUTS = (
-    *(aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype),
-    *(aten.resize.default, aten.resize_as.default),
-    *(aten.sym_stride.int, aten.sym_storage_offset.default),
-)
 
 
 def call(place: Node, like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
@@ -59,7 +52,7 @@ def can_replace(old: Node, new: Node) -> bool:
     # The strides of these nodes, or the memory round them, would change.
     changed = reached(filter(has_gaps, [old]), lambda node: filter(has_gaps, node.users))
     users = (user for node in changed for user in node.users)
-    return not any(user.op == "output" or user.target in _READ_LAYOUTS for user in users)
+    return not any(user.op == "output" or reads_layout(user) for user in users)
 
 
 def erase_unused(pending: set[Node]) -> list[Node]:

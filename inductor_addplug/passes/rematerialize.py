@@ -10,6 +10,7 @@ from ..inductor.sizes import estimate_product
 from ..nodes import (
     GATHERS,
     fuses,
+    has_true_strides,
     in_backward,
     is_alias,
     is_pointwise,
@@ -40,9 +41,11 @@ def recompute_gathers(scatters: Sequence[Node]) -> None:
             gather.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
         if _is_read_by_backward(gather):
             _protect_operands(gather, copies)
-    for base in (viewed(scatter.args[0]) for scatter in scatters):
-        if base.target is aten.full.default:
-            base.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+    zeros = (viewed(scatter.args[0]) for scatter in scatters)
+    # Stock would save these with the strides of their fake tensors, and so lose elements.
+    lossy = (node for node in _fused_operands(scatters) if _has_false_strides(node))
+    for node in (*(base for base in zeros if base.target is aten.full.default), *lossy):
+        node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def save_before_overwriting(graph: Graph) -> None:
@@ -55,15 +58,21 @@ def save_before_overwriting(graph: Graph) -> None:
 
 def fused_gathers(scatters: Iterable[Node]) -> list[Node]:
     """The gathers by integer indices that Inductor would compute inside these scatters."""
-    operands = (source for node in scatters for source in node.all_input_nodes)
     return [
         node
-        for node in reached(
-            operands, lambda node: node.all_input_nodes if _is_transparent(node) else ()
-        )
+        for node in _fused_operands(scatters)
         if node.target in GATHERS
         and not any(value(index).dtype in _MASKS for index in node.all_input_nodes[1:])
     ]
+
+
+def _fused_operands(scatters: Iterable[Node]) -> list[Node]:
+    operands = (source for node in scatters for source in node.all_input_nodes)
+    return reached(operands, lambda node: node.all_input_nodes if _is_transparent(node) else ())
+
+
+def _has_false_strides(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor) and not has_true_strides(node)
 
 
 def is_expanding(gather: Node) -> bool:
