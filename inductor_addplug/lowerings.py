@@ -12,7 +12,7 @@ from . import add, npu_backend, report, scan, scatter
 from .inductor.launch import Launch
 from .nodes import value
 from .passes.extremes import store_compared_operands
-from .passes.rematerialize import recompute_gathers, save_before_overwriting
+from .passes.rematerialize import recompute_gathers, save_before_overwriting, save_with_true_strides
 from .report import Refusal
 from .settings import Settings
 from .target import Ascend, Target, target_of
@@ -27,6 +27,7 @@ def plan_backward(graph: Graph, settings: Settings) -> None:
 
     scatters, scans = ours("scatter", scatter.is_scatter), ours("scan", scan.is_scan)
     store_compared_operands([*scatters, *scans])
+    save_with_true_strides(scatters)
     recompute_gathers(scatters)
     if scatters or scans:
         save_before_overwriting(graph)

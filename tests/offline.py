@@ -75,12 +75,8 @@ class _Generated(BaseException):
     pass
 
 
-def generate(fn, args, dynamic=False, options=None):
-    """The module that Inductor would load. `args` are meta tensors."""
-
-    def stop(graph):
-        raise _Generated(graph.codegen()[0].value)
-
+def trace(fn, args, dynamic=False):
+    """The graph of `fn`, its fake CUDA inputs, and their mode. `args` are meta tensors."""
     mode = FakeTensorMode(shape_env=ShapeEnv())
     metas = [mode.from_tensor(arg, static_shapes=not dynamic) for arg in args]
     with mode:
@@ -88,19 +84,36 @@ def generate(fn, args, dynamic=False, options=None):
         module = make_fx(fn, tracing_mode="symbolic" if dynamic else "real")(*metas)
         fakes = [torch.empty_strided(m.shape, m.stride(), dtype=m.dtype, device=GPU) for m in metas]
     for node in module.graph.nodes:
-        if "device" in node.kwargs:
+        node.meta.pop("val", None)  # The C++ wrapper would take these for the inputs.
+        if node.kwargs.get("device") == torch.device("meta"):
             node.kwargs = {**node.kwargs, "device": GPU}
     module.recompile()
+    return module, fakes, mode
+
+
+def compile_traced(module, fakes, mode, options=None):
     options = {"fx_graph_cache": False, "joint_graph_constant_folding": False, **(options or {})}
+    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+        patches = inductor_addplug.inductor_configs(options)
+        return compile_fx(module, fakes, config_patches=patches)
+
+
+def generate_traced(traced, options=None):
+    """The module that Inductor would load."""
+
+    def stop(graph):
+        raise _Generated(graph.codegen()[0].value)
+
     try:
-        with (
-            patch.object(GraphLowering, "compile_to_module", stop),
-            torch._guards.tracing(torch._guards.TracingContext(mode)),
-        ):
-            compile_fx(module, fakes, config_patches=inductor_addplug.inductor_configs(options))
+        with patch.object(GraphLowering, "compile_to_module", stop):
+            compile_traced(*traced, options)
     except _Generated as generated:
         return generated.args[0]
     raise AssertionError("no code was generated")
+
+
+def generate(fn, args, dynamic=False, options=None):
+    return generate_traced(trace(fn, args, dynamic), options)
 
 
 def compiled_late(fn, args, dynamic):

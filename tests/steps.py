@@ -138,7 +138,7 @@ SCANS = [
     "{x}.detach().{scan}({d})[{at}:-1].transpose(0, -1) * {y}[{at}1:].transpose(0, -1)",
     "(z := torch.complex({x}, {y}), torch.cat([torch.zeros_like(z[{at}:1]), z.cumsum({d})], {d})"
     ")[-1].real * 2",
-    "ops.scan({x}.detach(), {d}, lambda a, b: torch.maximum(a, b) + 0 * {row}.detach().isnan())",
+    "ops.scan({x}.detach(), {d}, lambda a, b: a.maximum(b).minimum({row}.detach()))",
     _named_product := "torch.cumprod({x}.clamp(-1, 1), axis={d})",
     _product := "{x}.clamp(-1, 1).cumprod({d})",
     _count := "({x} > 0).cumsum({d})",
@@ -175,11 +175,13 @@ OVERWRITES = [
     "(r := {y}.index_add({d}, {dst}, {memory}.unbind(-1)[0][..., None][{at}{src}] * {values}), "
     "{memory}.zero_(), r)[-1]",
 ]
-# Eager draws these numbers in the order in which they are written.
+# Eager draws these numbers in the order in which they are written. The rates are flat, since
+# stock does not keep the layout of `poisson`'s input.
 DRAWS = [
-    "(torch.poisson(({x} > 0).cumsum({d}).clamp(max=4).float().contiguous()) + torch.poisson("
-    "({y} > 0).float().contiguous()).long().cumsum({d})).to({x}.dtype)",
-    "{base}.index_add({d}, {to}, torch.poisson(({x} > 0).float().contiguous()).to({x}.dtype))",
+    "(torch.poisson(({x} > 0).cumsum({d}).clamp(max=4).float().flatten()).view({x}.shape) + "
+    "torch.poisson(({y} > 0).float().flatten()).view({x}.shape).long().cumsum({d})).to({x}.dtype)",
+    "{base}.index_add({d}, {to}, torch.poisson(({x} > 0).float().flatten()).view({x}.shape)"
+    ".to({x}.dtype))",
 ]
 # Eager rejects these.
 MISTAKES = [

@@ -82,3 +82,21 @@ def test_no_index_fits_an_empty_dimension():
 def test_logcumsumexp_rejects_integers():
     with pytest.raises(RuntimeError, match="uint8"):
         plugged(lambda n: n.logcumsumexp(-1))(rand(dtype=torch.uint8))
+
+
+@pytest.mark.parametrize(
+    ("fn", "dtype", "index_type", "message"),
+    [
+        (put_rows, torch.int64, torch.int64, "must have the target's dtype"),
+        (add_rows, torch.float64, torch.int64, "must have the target's dtype"),
+        (add_rows, torch.bfloat16, torch.int64, "dtype|scalar type"),
+        (add_rows, torch.float32, torch.int16, "int64 or int32"),
+        (add_rows, torch.float32, torch.uint8, "int64 or int32"),
+    ],
+)
+def test_dtypes_are_checked_as_in_eager(fn, dtype, index_type, message):
+    args = rand(9, 4, dtype=dtype), picks(2, 9, dtype=index_type), rand(9, 4)
+    with pytest.raises((RuntimeError, IndexError)):
+        fn(*(arg.cpu() for arg in args))
+    with pytest.raises(RuntimeError, match=message):
+        plugged(fn)(*args)

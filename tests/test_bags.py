@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, FORCE, check, picks, plugged, python, rand
+from harness import DEVICE, FORCE, check, generated_code, picks, plugged, python, rand
 
 import inductor_addplug
 
@@ -49,6 +49,13 @@ def test_what_atens_backward_reads():
     results = torch.ops.aten._embedding_bag(table, ids, starts, False, 1)
     ours = plugged(lambda: torch.ops.aten._embedding_bag(table, ids, starts, False, 1))()
     torch.testing.assert_close(ours[:3], results[:3])
+
+
+def test_the_last_bag_ends_where_this_devices_eager_ends_it():
+    fn, args = bag(include_last_offset=True), (rand(9, 4), picks(9, LOOKUPS), offsets(0, 7, 30))
+    with generated_code() as modules:
+        torch.testing.assert_close(plugged(fn)(*args), fn(*args))
+    assert "sorted_segments" in modules[0]
 
 
 def run_bad(ids, starts):

@@ -211,3 +211,17 @@ def test_aot_inductor(tmp_path):
     assert b"addplug_sorted_segments" in path.read_bytes()
     args = inputs(333)
     assert_is_the_model(torch._inductor.aoti_load_package(str(path))(*args), *args)
+
+
+@on_gpu
+def test_aot_inductor_with_indices_that_zeros_would_put_out_of_range():
+    class Model(torch.nn.Module):
+        def forward(self, x, edges):
+            return [x.new_zeros(300, 128).index_add(0, edges[end] - 1, x) for end in (0, 1)]
+
+    args = picks(3, 900, 128).float(), picks(300, 2, 900) + 1
+    path = torch._inductor.aoti_compile_and_package(
+        torch.export.export(Model(), args),
+        inductor_configs=inductor_addplug.inductor_configs(FORCE),
+    )
+    torch.testing.assert_close(torch._inductor.aoti_load_package(path)(*args), Model()(*args))

@@ -1,9 +1,11 @@
 """The Ascend path, on whatever device is here. The checks with Huawei's tools are in `ascend/`."""
 
+import contextlib
 import dataclasses
 import itertools
 import sys
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -380,3 +382,21 @@ def test_an_error_says_what_to_install(monkeypatch):
     assert "`npu` extra" in npu_backend.complaint()
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace())
     assert "triton-ascend" in npu_backend.complaint()
+
+
+def test_kernels_launch_on_the_card_of_their_tensors():
+    entered, cards = [], []
+
+    @contextlib.contextmanager
+    def device_index(index):
+        entered.append(index)
+        yield
+        entered.pop()
+
+    x = rand(9, 8)
+    with (
+        patch.object(torch.accelerator, "device_index", device_index),
+        patch.object(runtime, "start", lambda *_: cards.append(list(entered))),
+    ):
+        plugged(lambda x: x.cumsum(0), options={"addplug.target": "ascend-a2"})(x)
+    assert cards == [[x.device.index]]

@@ -206,7 +206,8 @@ def _spell_out_by_doubling(node: Node) -> None:
         def join(earlier: list[torch.Tensor], later: list[torch.Tensor]) -> list[torch.Tensor]:
             return list(function(*earlier, *later, *given[len(xs) :]))
 
-        return library.scan_by_doubling(join, [x.clone() for x in given[: len(xs)]], 0)
+        results = library.scan_by_doubling(join, [x.clone() for x in given[: len(xs)]], 0)
+        return list(map(_laid_out_like, results, value(node)))
 
     with V.fake_mode:
         traced = fwd_only(by_doubling, map_arg([*xs, *sizes], value)).graph
@@ -218,6 +219,11 @@ def _spell_out_by_doubling(node: Node) -> None:
     for user in list(node.users):
         building.replace(user, results[user.args[1]])
     node.graph.erase_node(node)
+
+
+def _laid_out_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    order = memory_order(model)
+    return tensor.permute(order).contiguous().permute([order.index(a) for a in range(model.ndim)])
 
 
 def _spell_out_lag(node: Node) -> None:

@@ -24,9 +24,14 @@ def call(place: Node, like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
     with place.graph.inserting_before(place):
         node = place.graph.call_function(op, args, kwargs)
     inherit_marks(node, like)
-    with V.fake_mode, enable_python_dispatcher():
-        node.meta["val"] = op(*map_arg(args, value), **map_arg(kwargs, value))
+    evaluate(node)
     return node
+
+
+def evaluate(node: Node) -> None:
+    """Gives the node the fake value that follows from its arguments."""
+    with V.fake_mode, enable_python_dispatcher():
+        node.meta["val"] = node.target(*map_arg(node.args, value), **map_arg(node.kwargs, value))
 
 
 def inherit_marks(node: Node, like: Node) -> None:

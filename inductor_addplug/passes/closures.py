@@ -28,6 +28,7 @@ def simplify_function(scan: Node) -> None:
         elif node.target is aten.expand.default:
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
+    graph.eliminate_dead_code()
     # What follows from outside values alone, a view for example, is computed outside.
     for node in list(graph.nodes):
         sources = node.all_input_nodes

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ..inductor.sizes import estimate_product
 from ..nodes import (
     GATHERS,
+    aliases,
     fuses,
     has_true_strides,
     in_backward,
@@ -19,7 +20,7 @@ from ..nodes import (
     value,
     viewed,
 )
-from .building import call
+from .building import call, evaluate
 
 aten = torch.ops.aten
 
@@ -41,11 +42,21 @@ def recompute_gathers(scatters: Sequence[Node]) -> None:
             gather.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
         if _is_read_by_backward(gather):
             _protect_operands(gather, copies)
-    zeros = (viewed(scatter.args[0]) for scatter in scatters)
-    # Stock would save these with the strides of their fake tensors, and so lose elements.
-    lossy = (node for node in _fused_operands(scatters) if _has_false_strides(node))
-    for node in (*(base for base in zeros if base.target is aten.full.default), *lossy):
-        node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+    for base in (viewed(scatter.args[0]) for scatter in scatters):
+        if base.target is aten.full.default:
+            base.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+def save_with_true_strides(scatters: Sequence[Node]) -> None:
+    """Stock would save an operand with the strides of its fake tensor, and so lose elements."""
+    for node in _fused_operands(scatters):
+        if _has_false_strides(node) and not is_alias(node) and _is_read_by_backward(node):
+            dense = call(node.next, node, aten.clone.default, node)
+            dense.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            for user in [user for user in node.users if user is not dense and user.op != "output"]:
+                user.replace_input_with(node, dense)
+            for view in aliases(dense)[1:]:
+                evaluate(view)
 
 
 def save_before_overwriting(graph: Graph) -> None:
@@ -84,8 +95,8 @@ def _elements(node: Node) -> int:
     return estimate_product(value(node).shape)
 
 
-def _is_read_by_backward(gather: Node) -> bool:
-    derived = reached([gather], lambda node: node.users if _is_lazy(node) else ())
+def _is_read_by_backward(start: Node) -> bool:
+    derived = reached(start.users, lambda node: node.users if _is_lazy(node) else ())
     return any(map(in_backward, derived))
 
 

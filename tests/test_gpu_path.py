@@ -1,0 +1,70 @@
+"""The path that a GPU takes, on a driver that launches nothing. CI runs it on each tested torch."""
+
+import json
+import re
+
+import pytest
+from harness import python
+
+from inductor_addplug.versions import torch_is_before
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gpu_path")]
+from_2_12 = pytest.mark.skipif(torch_is_before("2.12"), reason="it came with torch 2.12")
+
+
+@pytest.fixture(scope="module")
+def found():
+    done = python("-m", "gpu_path_cases", TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout)
+
+
+def templates(names):
+    return re.findall(r"triton_addplug_(\w+)_\d+", " ".join(names))
+
+
+def test_the_first_call_tunes_and_the_second_launches_each_kernel_once(found):
+    first, second = (templates(found["launchers"][call]) for call in ("first", "second"))
+    assert sorted(second) == ["atomic_rows", "row_split"]
+    assert all(first.count(template) > 2 for template in second)
+
+
+def test_export_never_runs_a_scatter_on_made_up_indices(found):
+    block = found["tuning_block"]
+    assert set(templates(block["launched"])) == {"row_split"}
+    calls = templates(re.findall(r"^ +call_(\w+)\(", block["code"], re.M))
+    assert calls.count("place_entries") == calls.count("sorted_segments") == 2
+    assert block["code"].count("loadKernel(") > len(set(calls))
+
+
+@from_2_12
+def test_the_lazy_cpp_wrapper_calls_our_kernels(found):
+    calls = re.findall(r"^ +call_(\w+)\(", found["cpp_wrapper"], re.M)
+    assert sorted(templates(calls)) == ["atomic_rows", "row_split"]
+
+
+@from_2_12
+def test_each_stream_orders_and_scans_for_itself(found):
+    default, first, second = found["streams"]["scatters"]
+    assert not default and first == second and "place_entries" in first
+    assert found["streams"]["scans"] == [[], ["column_walk"], ["column_walk"]]
+
+
+def test_a_kernel_names_no_card_where_one_rank_compiles_for_all(found):
+    assert "None" in found["one_rank"]
+
+
+def test_inductors_deterministic_option_stops_tuning(found):
+    usual, deterministic = found["tuned_configs"]
+    assert usual > 1 and deterministic == 1
+
+
+def test_an_int32_index_is_widened_before_it_addresses_a_huge_result(found):
+    kernel = found["int32_gather"]
+    (index,) = re.findall(r"2048\*(tmp\d+)", kernel)
+    (wrapped,) = re.findall(rf"{index} = tl.where\(\w+, \w+, (\w+)\)", kernel)
+    assert re.search(rf"{wrapped} = \w+\.to\(tl.int64\)", kernel)
+
+
+def test_an_arange_for_a_gather_is_made_on_the_gpu(found):
+    assert "atomic_rows" in found["cpu_arange"] and "cpu" not in found["cpu_arange"]

@@ -1,0 +1,64 @@
+"""In-place updates round a scatter, on the GPU's path and on the NPU's."""
+
+import pytest
+from harness import DEVICE, FORCE, check, copies, picks, plugged, rand
+
+TARGETS = {"gpu": (FORCE, "atomic_rows"), "npu": (FORCE | {"addplug.target": "ascend-a2"}, None)}
+
+
+def flush(table, index, rows):
+    total = table.index_add(0, index, rows)
+    table.zero_()
+    return total
+
+
+def store_and_return(table, index, rows):
+    total = table.scatter_add(0, index[:, None].expand_as(rows), rows)
+    table.copy_(total)
+    return total
+
+
+def flush_after_another_update(table, index, rows):
+    table[0] = 1
+    return flush(table, index, rows)
+
+
+def flush_into_another_input(table, index, rows):
+    rows[:4].copy_(flush(table, index, rows)[:4])
+    return rows * 2
+
+
+def mirror(table, index, rows):
+    table.index_add_(0, index, rows)
+    return table.add_(table.flip(0)) * 2
+
+
+def shift(table, index, rows):
+    table.index_add_(0, index, rows)
+    table[1:] = table[:-1] * 2
+    return rows * 2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "fn",
+    [flush, store_and_return, flush_after_another_update, flush_into_another_input, mirror, shift],
+)
+def test_an_input_is_overwritten_only_with_its_final_value(fn, target):
+    options, template = TARGETS[target]
+    args = rand(300, 8), picks(300, 20), rand(20, 8)
+    run = check(fn, *args, runs=template, options=options)
+    assert template or "addplug.ascend" in run.code
+    given = copies(args)
+    assert plugged(fn, options=options)(*given).data_ptr() != given[0].data_ptr()
+
+
+def test_a_chain_of_updates_still_runs_in_place():
+    def fn(table, index, rows):
+        table.index_add_(0, index, rows)
+        seen = table[index] * 2
+        table.index_add_(0, index.flip(0), rows)
+        return seen
+
+    run = check(fn, rand(997, 8), picks(997, 20), rand(20, 8), runs="atomic_rows")
+    assert run.templates == ["atomic_rows"] * 2 and f"empty_strided_{DEVICE}((997" not in run.code
