@@ -92,6 +92,11 @@ def reads_layout(node: Node) -> bool:
     return node.target in _LAYOUT_READERS
 
 
+def is_layout_read(node: Node) -> bool:
+    """Whether something depends on how this node, or a view of it, lies in memory."""
+    return any(reads_layout(user) for alias in aliases(node) for user in alias.users)
+
+
 def has_true_strides(node: Node) -> bool:
     """Whether elements at one address of the fake tensor are sure to hold one value.
 

@@ -32,7 +32,7 @@ def launchers():
 
 def both_ends(x, edges, series):
     sums = [x.new_zeros(20_000, 256).index_add(0, edges[end] - 1, x) for end in (0, 1)]
-    return sums, series.cumsum(0)
+    return *sums, series.cumsum(0)
 
 
 def tuning_block():

@@ -60,8 +60,8 @@ def _zeros(size, stride, *args, **kwargs):
     return torch.empty_strided(size, stride, dtype=dtype).zero_()
 
 
-def _time(call, **_):
-    call()
+def _time(fn, **_):
+    fn()
     return 1.0
 
 

@@ -5,7 +5,7 @@ import pickle
 from pathlib import Path
 
 import torch
-from harness import DEVICE, FORCE, Run, assert_matches, check, generated_code, python, rand
+from harness import DEVICE, FORCE, Run, assert_matches, generated_code, plugged, python, rand
 
 from inductor_addplug import ops
 from inductor_addplug.autoload import autoload
@@ -28,7 +28,9 @@ def test_an_exported_program(deterministic):
     torch.testing.assert_close(program.module()(*(arg.clone() for arg in args)), want)
     if DEVICE == "cpu":  # Its device is written into it.
         program.graph.eliminate_dead_code()  # Dynamo cannot trace export's `promote_types`.
-        check(program.module(), *args, runs="replay_rows")
+        with generated_code() as modules:
+            torch.testing.assert_close(plugged(program.module())(*args), want)
+        assert "replay_rows" in Run([], "".join(modules)).templates
 
 
 def test_the_benchmarks_figures(tmp_path):

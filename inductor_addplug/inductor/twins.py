@@ -13,7 +13,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
-from ..nodes import aliases, reads_layout, value
+from ..nodes import is_layout_read, value
 from ..report import Refusal
 
 Lowered = Callable[[Any], Any]  # from an argument of the node to its IR
@@ -70,6 +70,6 @@ def _with_visible_layouts(node: Node, result: Any) -> Any:
             _with_visible_layouts(parts[number], part) if number in parts else part
             for number, part in enumerate(result)
         )
-    if any(reads_layout(user) for alias in aliases(node) for user in alias.users):
+    if is_layout_read(node):
         return ir.ExternKernel.require_exact_strides(result, value(node).stride())
     return result

@@ -9,7 +9,7 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Node, map_arg
 
 from ..inductor.sizes import memory_order
-from ..nodes import is_alias, reached, reads_layout, value
+from ..nodes import is_alias, is_layout_read, reached, reads_layout, value
 
 # These marks describe one node's own value. A new node inherits all others: its place in the
 # source, its stream, and its side of the partition.
@@ -39,6 +39,9 @@ def inherit_marks(node: Node, like: Node) -> None:
 
 
 def replace(old: Node, new: Node) -> None:
+    if is_layout_read(old):
+        # If `new` stayed lazy, Inductor would give `as_strided` a compact copy of the view.
+        new.meta["inductor_realize_to_strides"] = True
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
 
