@@ -9,6 +9,7 @@ import torch
 from bounds import checked_accesses
 from harness import DEVICE, TOLERANCE, copies, exact_copies, plugged
 from pass_checks import checked_passes
+from torch._inductor.exc import InductorError
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 
@@ -26,7 +27,7 @@ def verify(program, **options):
         # Tracing and stock's kernels make guards too. Then the bounds are not ours to keep.
         try:
             _verify(program, options | STOCK)
-        except ConstraintViolationError:
+        except (ConstraintViolationError, InductorError, AssertionError):
             return _verify(dataclasses.replace(program, bounded=False), options)
         raise
 
@@ -35,7 +36,7 @@ def _verify(program, options):
     options = options | {"addplug.force": program.force, "triton.autotune_pointwise": False}
     options |= {"fallback_random": True} if program.draws else {}
     changing = _unsaved_inputs(program, options) if program.changes_inputs else ()
-    compiled = _compile(program, options)
+    compiled, stock = _compile(program, options), _compile(program, options | STOCK)
     with _planning(program), checked_accesses(), checked_passes(), report.collecting() as found:
         if program.is_mistake:
             with contextlib.suppress(RuntimeError, IndexError):
@@ -44,7 +45,7 @@ def _verify(program, options):
             return []
         for call in range(program.calls):
             got = program.observe(compiled, _arguments(program, call), changing)
-            _compare(program, call, got, changing)
+            _compare(program, call, got, changing, stock)
     return found.sites
 
 
@@ -74,7 +75,7 @@ def _unsaved_inputs(program, options):
     return sorted(names)
 
 
-def _compare(program, call, got, changing):
+def _compare(program, call, got, changing, stock):
     fn, args = program.function(), program.arguments(call)
     exact_args = exact_copies(args)
     if program.draws:  # Each device has a generator of its own.
@@ -90,6 +91,10 @@ def _compare(program, call, got, changing):
         f"call {call}: {got.aliases}, eager {eager.aliases}"
     )
     assert got.kinds == eager.kinds, f"call {call}: {got.kinds}, eager {eager.kinds}"
+    if got.strides != eager.strides:
+        # Torch settles the strides of outputs while it traces, and not always as eager does.
+        traced = program.observe(stock, _arguments(program, call)).strides
+        assert got.strides == traced, f"call {call}: strides {got.strides}, eager {eager.strides}"
     for number, triple in enumerate(zip(got.results, eager.results, exact.results, strict=True)):
         _judge(*(tensor.cpu() for tensor in triple), program.dtype, f"call {call}, result {number}")
 

@@ -6,6 +6,7 @@ repeats one.
 
 import argparse
 import json
+import logging
 import os
 import sys
 import traceback
@@ -36,6 +37,7 @@ def main():
     parser.add_argument("--steps", type=int, default=5, help="the most that a program takes")
     limits = parser.parse_args()
     warnings.simplefilter("ignore")
+    logging.getLogger("torch._guards").setLevel(logging.CRITICAL)  # It logs each broken bound.
     torch.set_num_threads(1)
 
     totals, templates = Counter(), Counter()

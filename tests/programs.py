@@ -135,7 +135,8 @@ class Program:
         torch.manual_seed(0)
         outputs = fn(*args)
         seen = Observation(
-            [(output.dtype, output.shape, _strides(output)) for output in outputs],
+            [(output.dtype, output.shape) for output in outputs],
+            list(map(_strides, outputs)),
             [
                 [name for name, t in tensors.items() if o.numel() and _share_memory(o, t)]
                 for o in outputs
@@ -155,7 +156,8 @@ class Program:
 
 @dataclass
 class Observation:
-    kinds: list  # the dtype, shape and strides of each output
+    kinds: list  # the dtype and shape of each output
+    strides: list
     aliases: list  # for each output, the inputs whose memory it shares
     outputs: list
     inputs: list  # their memory after the forward
@@ -293,7 +295,14 @@ class Draft:
         if not tensors[0].ndim or not any(tensor.numel() for tensor in tensors):
             return False
         # An update cannot be taken back.
-        return step in IN_PLACE or all(map(_is_modest, tensors))
+        return step in IN_PLACE or all(map(self._is_modest, tensors))
+
+    def _is_modest(self, tensor):
+        if tensor.numel() > 2 * MOST_ELEMENTS:
+            return False
+        # Where no input holds an infinity, one in a result is an overflow.
+        finite = tensor.nan_to_num(0, 0, 0) if self.special else tensor
+        return not tensor.is_floating_point() or not (finite.abs() > LARGEST_VALUE).any()
 
 
 def _runs(line, scope):
@@ -302,14 +311,6 @@ def _runs(line, scope):
     except (RuntimeError, IndexError, TypeError, ValueError):
         return False
     return True
-
-
-def _is_modest(tensor):
-    if tensor.numel() > 2 * MOST_ELEMENTS:
-        return False
-    return (
-        not tensor.is_floating_point() or (tensor.nan_to_num(0, 0, 0).abs() <= LARGEST_VALUE).all()
-    )
 
 
 class Slots:

@@ -58,6 +58,16 @@ def test_the_last_bag_ends_where_this_devices_eager_ends_it():
     assert "sorted_segments" in modules[0]
 
 
+@pytest.mark.parametrize("include_last_offset", [False, True])
+def test_offsets_that_are_a_view_of_a_result(include_last_offset):
+    def fn(table, ids, ends):
+        starts = F.pad(ends, (2, 0))[1:]
+        return bag(include_last_offset=include_last_offset)(table, ids, starts)
+
+    args = rand(9, 4), picks(9, LOOKUPS), offsets(7, 7, 30, LOOKUPS)
+    check(fn, *args, runs="sorted_segments", grad=True)
+
+
 def run_bad(ids, starts):
     plugged(bag())(rand(9, 4), offsets(*ids), offsets(*starts)).cpu()
 

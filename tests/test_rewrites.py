@@ -126,6 +126,16 @@ def test_a_changing_alpha_in_any_spelling(name):
         assert_matches(compiled(*args, alpha), SCALED[name](*args, alpha))
 
 
+def test_bools_stay_bools_under_a_changing_alpha():
+    def fn(x, y, counts, alpha):
+        return torch.add(x, y, alpha=alpha) + counts
+
+    args = rand(40, dtype=torch.bool), rand(40, dtype=torch.bool), picks(9, 40)
+    compiled = plugged(fn, dynamic=True)
+    for alpha in (2, 3, 0, 256):
+        assert_matches(compiled(*args, alpha), fn(*args, alpha))
+
+
 def test_cumprod_by_numpys_names():
     check(lambda x: torch.cumprod(a=x, axis=1), rand(4, 6), runs="row_walk", grad=True)
 

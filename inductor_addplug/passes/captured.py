@@ -64,7 +64,10 @@ def _example(argument: Any) -> Any:
 
 
 def _fold_changing_alpha(node: Node) -> None:
-    """Torch 2.11 bakes in, or drops, `alpha` when a Python float varies between calls."""
+    """Torch 2.11 bakes in, or drops, `alpha` when a Python float varies between calls.
+
+    When an integer varies, it adds bools as integers.
+    """
     name = _name(node).removesuffix("_")
     positional = ("input", "dim", "index", "source") if name == "index_add" else ("input", "other")
     scaled = "input" if name == "rsub" else positional[-1]
@@ -73,8 +76,10 @@ def _fold_changing_alpha(node: Node) -> None:
     result = _example(node)
     if given is None or "alpha" not in given or not isinstance(result, torch.Tensor):
         return
-    varies = any(isinstance(_example(operand), torch.SymFloat) for operand in given.values())
-    if not varies or not (result.is_floating_point() or result.is_complex()):
+    is_bool = result.dtype == torch.bool and name in ("add", "index_add")
+    varying = torch.SymInt if is_bool else torch.SymFloat
+    varies = any(isinstance(_example(operand), varying) for operand in given.values())
+    if not varies or not (is_bool or result.is_floating_point() or result.is_complex()):
         return
     operand = given[scaled]
     is_other_type = getattr(_example(operand), "dtype", result.dtype) != result.dtype
@@ -86,6 +91,9 @@ def _fold_changing_alpha(node: Node) -> None:
             inherit_marks(operand, node)
         given[scaled] = node.graph.call_function(operator.mul, (operand, given.pop("alpha")))
         inherit_marks(given[scaled], node)
+        if is_bool:
+            given[scaled] = node.graph.call_function(operator.ne, (given[scaled], 0))
+            inherit_marks(given[scaled], node)
     node.args, node.kwargs = tuple(given.pop(name) for name in positional), given
 
 

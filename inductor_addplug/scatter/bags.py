@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch._inductor import lowering
+from torch._inductor import ir, lowering
 from torch._inductor.virtualized import ops
 
 from ..inductor.buffers import counting, pointwise, reader, stable_sort, stored
@@ -17,6 +17,8 @@ SUM, MEAN, MAXIMUM = range(3)
 def bag_of_each_lookup(indices: Any, offsets: Any) -> Any:
     positions = counting(indices.get_size()[0], indices.get_device())
     offsets = lowering.to_dtype(offsets, torch.int64)
+    if isinstance(offsets.data, ir.BaseView):  # Stock's search reads whole buffers only.
+        offsets = stored(lowering.clone(offsets))
     return lowering.sub(stored(lowering.searchsorted(offsets, positions, right=True)), 1)
 
 
