@@ -39,7 +39,7 @@ def tuning_block():
     """AOTInductor sets these options."""
     null_driver.launched.clear()
     args = meta(100_000, 256), meta(2, 100_000, dtype=INDEX), meta(2**21)
-    options = CPP | {"triton.autotune_at_compile_time": True}
+    options = CPP | {"triton.autotune_at_compile_time": True, "addplug.force": True}
     code = offline.generate(both_ends, args, options=options)
     return {"launched": null_driver.launched.copy(), "code": code}
 

@@ -5,6 +5,7 @@ repeats one.
 """
 
 import argparse
+import dataclasses
 import json
 import logging
 import os
@@ -27,7 +28,7 @@ def outcome(program, **options):
     try:
         return verify(program, **options), None
     except Exception:  # noqa: BLE001 (whatever it is, it is the finding)
-        return [], traceback.format_exc()[-1500:]
+        return [], traceback.format_exc()[-3000:]
 
 
 def main():
@@ -44,6 +45,11 @@ def main():
     for number in range(limits.first, limits.end):
         program = sample(number, limits.steps)
         sites, error = outcome(program)
+        if error and "CUDA error" not in error and outcome(program, **STOCK)[1]:
+            # These two checks run stock, whose failure must not hide one of ours.
+            sites, error = outcome(
+                dataclasses.replace(program, changes_inputs=False, bounded=False)
+            )
         ours = [site.template for site in sites if site.template]
         totals.update(programs=1, sites=len(sites), ours=len(ours))
         templates.update(ours)

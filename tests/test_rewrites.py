@@ -126,6 +126,13 @@ def test_a_changing_alpha_in_any_spelling(name):
         assert_matches(compiled(*args, alpha), SCALED[name](*args, alpha))
 
 
+def test_a_function_may_detach_an_outside_tensor():
+    def fn(x, cap):
+        return ops.scan(x.detach(), 0, lambda a, b: a.maximum(b).minimum(cap.detach())) * x * cap
+
+    check(fn, rand(30, 8), rand(8), runs="column_walk", grad=True)
+
+
 def test_bools_stay_bools_under_a_changing_alpha():
     def fn(x, y, counts, alpha):
         return torch.add(x, y, alpha=alpha) + counts

@@ -127,7 +127,8 @@ def _scan_by_function(join: Any, xs: list[Tensor], dim: int, by_doubling: bool) 
     # so that outside tensors broadcast as they do against `xs`.
     copies = [x.clone(memory_format=torch.contiguous_format) for x in xs]
     steps = [copy.unsqueeze(0).transpose(0, dim + 1) for copy in copies]
-    results = torch.ops.higher_order.associative_scan(flat_join, steps, ())
+    with torch.no_grad():  # The function may detach an outside tensor that needs a gradient.
+        results = torch.ops.higher_order.associative_scan(flat_join, steps, ())
     return [result.transpose(0, dim + 1).squeeze(0) for result in results]
 
 
