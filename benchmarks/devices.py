@@ -9,7 +9,7 @@ import torch
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.profiler import ProfilerActivity, profile
 
-from inductor_addplug.timing import device_microseconds
+from inductor_addplug.selfcheck.timing import device_microseconds
 
 Call = Callable[[], Any]
 
@@ -52,7 +52,7 @@ class Interpreter:
     name = "cpu"
 
     def __init__(self) -> None:
-        from inductor_addplug import interpreter
+        from inductor_addplug.workarounds import interpreter
 
         interpreter.install()
         torch._inductor.config.cpu_backend = "triton"

@@ -18,7 +18,7 @@ from catalogue import HEADLINE, MODES, PARTS, SECTIONS
 from pool import measured
 from table import Report, markdown
 
-from inductor_addplug.target import interpreting
+from inductor_addplug.hardware.targets import interpreting
 
 _GPU_BYTES_A_WORKER = 4.5 * 2**30
 

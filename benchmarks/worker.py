@@ -14,7 +14,7 @@ from inputs import Inputs
 from measure import Device, measure
 from turns import Turns
 
-from inductor_addplug.target import interpreting
+from inductor_addplug.hardware.targets import interpreting
 
 # These load cuBLAS, cuSPARSE, the profiler and most of ATen's kernels that are needed later.
 _WARM_UP = [("GAT, training", "eager"), ("graph, width 128", "cusparse")]

@@ -10,9 +10,9 @@ from torch import Tensor
 
 import inductor_addplug
 
-from .target import interpreting
-from .timing import device_microseconds
-from .versions import complaint, require_triton
+from .hardware.targets import interpreting
+from .selfcheck.timing import device_microseconds
+from .versions import require_triton, unsupported_reason
 
 _TOLERANCE = 1e-5
 
@@ -33,7 +33,7 @@ def main() -> int:
     check.add_argument("--device", choices=("npu", "cuda", "cpu"), help="default: the first found")
     check.add_argument("--only", default="", metavar="TEXT", help="run the lines that hold TEXT")
     given = parser.parse_args()
-    if problem := complaint():
+    if problem := unsupported_reason():
         sys.exit(problem)
     if given.command is None:
         _interpret_unless(torch.cuda.is_available())
@@ -46,13 +46,14 @@ def main() -> int:
     ]
     device = given.device or [*present, "cpu"][0]
     _interpret_unless(device != "cpu")
-    from . import npu_backend, selfcheck
+    from . import npu_backend
+    from .selfcheck import running
 
-    if device == "npu" and (problem := npu_backend.complaint()):
+    if device == "npu" and (problem := npu_backend.unsupported_reason()):
         sys.exit(problem)
     if device not in (*present, "cpu"):
         sys.exit(f"torch finds no {device} device")
-    return 0 if selfcheck.run(torch.device(device), given.only) else 1
+    return 0 if running.run(torch.device(device), given.only) else 1
 
 
 def _interpret_unless(has_device: bool) -> None:

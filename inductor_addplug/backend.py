@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from . import report
+from .hardware.targets import interpreting
 from .settings import Settings, read_settings, split_options
-from .target import interpreting
-from .versions import complaint, require_triton
+from .versions import require_triton, unsupported_reason
 
 # The rest of the package builds on Inductor's private names, so it is imported only here and
 # only once the version of torch is known to have them.
@@ -60,7 +60,7 @@ def load_compiler(patches: Mapping[str, Any]) -> None:
     The parent of the compile workers takes seconds to start, and we have more kernels for them
     than stock has. It forks no worker until a compilation wakes it.
     """
-    if complaint():  # the first call raises it
+    if unsupported_reason():  # the first call raises it
         return
     from torch._inductor import async_compile, config
 
@@ -101,7 +101,7 @@ def _parse_arguments(
     mode: str | None, options: Mapping[str, Any] | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Our options, and Inductor's patches as stock would expand and check them."""
-    if problem := complaint():
+    if problem := unsupported_reason():
         raise RuntimeError(problem)
     ours, stock = split_options(options)
     return ours, torch._TorchCompileInductorWrapper(mode, stock, None).config
@@ -109,13 +109,13 @@ def _parse_arguments(
 
 def _with_plugin(settings: Settings, patches: Mapping[str, Any]) -> dict[str, Any]:
     from . import lowerings
-    from .inductor.hooks import chain_passes
-    from .inductor.sizes import bounded_symbols
+    from .graph.shapes import bounded_symbols
+    from .inductor.custom_passes import chain_passes
 
     patches = dict(patches)
     if interpreting():
         require_triton()
-        from . import interpreter
+        from .workarounds import interpreter
 
         interpreter.install()
         patches["cpu_backend"] = "triton"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .nodes import accumulator_type
+from .graph.nodes import accumulator_type
 
 JOINS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -198,7 +198,7 @@ _rank.register_fake(lambda target, index: index.new_empty(index.shape, dtype=tor
 
 
 @torch.library.custom_op("addplug::replay", mutates_args=())
-def _replay(target: Tensor, index: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+def _serial_fetch_add(target: Tensor, index: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """Adds entries one at a time to a copy. For each: what it found, and its row's last entry."""
     ranks = _ranks_in_index_order(target, index)
     totals, found, last = (
@@ -217,6 +217,6 @@ def _replay(target: Tensor, index: Tensor, values: Tensor) -> tuple[Tensor, Tens
 replay = torch.ops.addplug.replay.default
 
 
-@_replay.register_fake
+@_serial_fetch_add.register_fake
 def _(target: Tensor, index: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     return values.new_empty(values.shape), index.new_empty(index.shape, dtype=torch.int64)

@@ -9,13 +9,13 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from . import add, npu_backend, report, scan, scatter
+from .graph.nodes import value
+from .hardware.targets import Ascend, Gpu, target_of
 from .inductor.launch import Launch
-from .nodes import value
 from .passes.extremes import store_compared_operands
 from .passes.rematerialize import recompute_gathers, save_before_overwriting, save_with_true_strides
 from .report import Refusal
 from .settings import Settings
-from .target import Ascend, Target, target_of
 
 aten = torch.ops.aten
 
@@ -23,7 +23,7 @@ aten = torch.ops.aten
 def plan_backward(graph: Graph, settings: Settings) -> None:
     def ours(family: str, belongs: Callable[[Node], bool]) -> list[Node]:
         nodes = filter(belongs, graph.nodes)
-        return [node for node in nodes if isinstance(_target(family, node, settings), Target)]
+        return [node for node in nodes if isinstance(_target(family, node, settings), Gpu)]
 
     scatters, scans = ours("scatter", scatter.is_scatter), ours("scan", scan.is_scan)
     store_compared_operands([*scatters, *scans])
@@ -42,7 +42,7 @@ def claim_early(graph: Graph, settings: Settings) -> None:
         if node.args[0].target is aten.full.default
     ]
     for node in nodes:  # one by one, since only the later pass may reorder the graph
-        if isinstance(target := _target("scan", node, settings), Target):
+        if isinstance(target := _target("scan", node, settings), Gpu):
             scan.claim([node], target, settings)
 
 
@@ -60,26 +60,26 @@ def claim(graph: Graph, settings: Settings) -> None:
 def frame(nodes: Sequence[Any], host: str | None, settings: Settings) -> Launch | None:
     if not nodes or "add" in settings.disable:
         return None
-    if not isinstance(target_of(nodes[0].get_device(), settings), Target):
+    if not isinstance(target_of(nodes[0].get_device(), settings), Gpu):
         return None
-    return add.frame(nodes, host, settings)
+    return add.pointwise_launch(nodes, host, settings)
 
 
 def _sites(
     family: str, belongs: Callable[[Node], bool], graph: Graph, settings: Settings
-) -> dict[Target, list[Node]]:
+) -> dict[Gpu, list[Node]]:
     """The family's nodes by their target. Those that have none are reported."""
     sites = defaultdict(list)
     for node in filter(belongs, graph.nodes):
         target = _target(family, node, settings)
         if isinstance(target, Refusal):
             report.record(node, None, target.reason)
-        elif isinstance(target, Target):  # on Ascend it has been decided already
+        elif isinstance(target, Gpu):  # on Ascend it has been decided already
             sites[target].append(node)
     return sites
 
 
-def _target(family: str, node: Node, settings: Settings) -> Target | Ascend | Refusal:
+def _target(family: str, node: Node, settings: Settings) -> Gpu | Ascend | Refusal:
     target = target_of(tree_leaves(value(node))[0].device, settings)
     if family in settings.disable and not isinstance(target, Ascend):
         return Refusal.disabled(family)

@@ -13,14 +13,14 @@ from torch.utils._pytree import tree_leaves
 
 from . import report
 from .add import is_add
-from .nodes import ancestors
+from .graph.nodes import ancestors
+from .hardware.targets import Ascend, target_of
 from .npu import adds, runtime, scans, scatters
 from .npu.expressions import CHIP_DTYPES
 from .npu.fusion import DECLINED
 from .report import Refusal
 from .scan import is_scan
 from .settings import Settings
-from .target import Ascend, target_of
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ def prepared(module: GraphModule, patches: Mapping[str, Any]) -> Iterator[None]:
     if not any(isinstance(t, torch.Tensor) and t.device.type == "npu" for t in examples):
         yield
         return
-    if problem := complaint():
+    if problem := unsupported_reason():
         raise RuntimeError(problem)
     from torch_npu.utils import _dynamo as vendor
 
@@ -41,7 +41,7 @@ def prepared(module: GraphModule, patches: Mapping[str, Any]) -> Iterator[None]:
         yield
 
 
-def complaint() -> str | None:
+def unsupported_reason() -> str | None:
     """What is missing for kernels to run on an NPU, if anything."""
     needs = {
         "torch_npu": "torch_npu: install this package's `npu` extra, and Huawei's CANN toolkit",

@@ -8,7 +8,7 @@ import torch
 OLDEST, NEWEST = "2.11", "2.16"
 
 
-def complaint() -> str | None:
+def unsupported_reason() -> str | None:
     """What is wrong with the installed torch, if anything."""
     if _release(OLDEST) <= _release(torch.__version__) <= _release(NEWEST):
         return None

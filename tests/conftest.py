@@ -14,7 +14,7 @@ os.environ["TORCHINDUCTOR_CACHE_DIR"] = _cache.name
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 torch.set_num_threads(1)
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("support.harness")
 
 
 @pytest.fixture(autouse=True)

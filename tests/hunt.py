@@ -19,8 +19,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 
-from differential import STOCK, verify
-from programs import sample
+from support.differential import STOCK, verify
+from support.programs import sample
 
 
 def outcome(program, **options):

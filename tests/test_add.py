@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, DTYPES, check, compare, compilations, picks, plugged, rand
+from support.harness import DEVICE, DTYPES, check, compare, compilations, picks, plugged, rand
 
 
 def add(a, b):

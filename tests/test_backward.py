@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, Run, assert_matches, check, generated_code, picks, plugged, rand
+from support.harness import DEVICE, Run, assert_matches, check, generated_code, picks, plugged, rand
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
@@ -162,4 +162,4 @@ def test_the_gradient_of_bags_is_summed_in_stages():
     def fn(table, ids):
         return F.embedding_bag(ids, table, mode="sum")
 
-    check(fn, rand(2, 3), picks(2, 100, 8), runs="span_totals", grad=True, options={})
+    check(fn, rand(2, 3), picks(2, 100, 8), runs="partial_sums", grad=True, options={})

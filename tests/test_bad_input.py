@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import DEVICE, picks, plugged, python, rand
+from support.harness import DEVICE, picks, plugged, python, rand
 
 
 def add_rows(base, index, rows):

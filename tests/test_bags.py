@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, FORCE, check, generated_code, picks, plugged, python, rand
+from support.harness import DEVICE, FORCE, check, generated_code, picks, plugged, python, rand
 
 import inductor_addplug
 

@@ -1,13 +1,13 @@
 from pathlib import Path
 
-from harness import python
+from support.harness import python
 
 
 def test_two_ranks_that_share_a_cache_train_as_one_process(tmp_path):
     done = python(
         *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
         *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
-        str(Path(__file__).with_name("two_ranks.py")),
+        str(Path(__file__).parent / "support/two_ranks.py"),
         GLOO_SOCKET_IFNAME="lo",
         TORCHINDUCTOR_CACHE_DIR=str(tmp_path),
     )

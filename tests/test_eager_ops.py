@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import DEVICE, Run, assert_matches, compilations, generated_code, picks, rand
+from support.harness import DEVICE, Run, assert_matches, compilations, generated_code, picks, rand
 from torch.utils.flop_counter import FlopCounterMode
 
 from inductor_addplug import ops

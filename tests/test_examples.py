@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import Run, generated_code
+from support.harness import Run, generated_code
 
-from inductor_addplug.autoload import autoload
+from inductor_addplug.startup.autoload import autoload
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-SCATTERS = {"sorted_segments", "atomic_rows", "matching_entries"}
+SCATTERS = {"sorted_segments", "atomic_rows", "single_launch"}
 SCANS = {"column_walk", "row_walk"}
 
 
@@ -35,7 +35,7 @@ def test_routing_fills_each_expert_and_no_more():
     expert, fits, capacity = (variables[name] for name in ("expert", "fits", "capacity"))
     assert torch.equal(expert[fits].bincount(), expert.bincount().clamp(max=capacity))
     assert not fits.all() and variables["error"] < 1e-5
-    assert "rank_entries" in templates
+    assert "counting_histogram" in templates
 
 
 def test_the_recurrence_matches_its_steps():

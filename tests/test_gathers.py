@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import DEVICE, check, compare, compilations, picks, plugged, rand, skewed
+from support.harness import DEVICE, check, compare, compilations, picks, plugged, rand, skewed
 
 NODES, EDGES = 6, 70
 
@@ -56,7 +56,7 @@ def test_a_sum_over_each_head_shares_the_gather(dtype, width):
         return torch.zeros_like(x).index_add(0, dst, rows), (rows * y[dst].exp()).sum(-1)
 
     args = (rand(NODES, 3, width, dtype=dtype) for _ in range(2))
-    check(fn, *args, *edges(), runs="gathered_sums")
+    check(fn, *args, *edges(), runs="sddmm")
 
 
 def test_two_scatters_group_one_weight_differently():
@@ -71,7 +71,7 @@ def test_two_scatters_group_one_weight_differently():
 def test_backward_gathers_again_in_place_of_saving(dynamic):
     args = rand(NODES, 4, 32), rand(EDGES, 4), *edges()
     run = check(attend, *args, runs="sorted_segments", grad=True, dynamic=dynamic)
-    assert "gathered_sums" in run.templates or dynamic  # it needs heads of a fixed width
+    assert "sddmm" in run.templates or dynamic  # it needs heads of a fixed width
     x, weight, src, dst = args
     saved = saved_by(attend, x.requires_grad_(), weight.requires_grad_(), src, dst)
     # The table is copied, since eager would let the caller change it before backward.

@@ -5,8 +5,8 @@ import re
 from importlib.metadata import version
 
 import pytest
-from gpu_code_cases import CASES
-from harness import python
+from support.gpu_code_cases import CASES
+from support.harness import python
 
 pytestmark = pytest.mark.xdist_group("gpu_code")
 
@@ -24,20 +24,20 @@ EXPECTED = {
     "graph": (10, "sorted_segments"),
     "dynamic_graph": (10, "sorted_segments"),
     "narrow_graph": (3, "atomic_rows"),
-    "small_scatter": (1, "matching_entries"),
-    "one_entry": (1, "matching_entries"),
+    "small_scatter": (1, "single_launch"),
+    "one_entry": (1, "single_launch"),
     "columns": (1, "column_walk"),
     "dynamic_columns": (1, "column_walk"),
     "many_loads": (1, "column_walk"),
     "reversed_rows": (1, "row_walk"),
-    "flat": (2, "row_split"),
+    "flat": (2, "lookback"),
     "recurrence": (1, "column_walk"),
 }
 
 
 @pytest.fixture(scope="module")
 def compiled():
-    done = python("-m", "gpu_code_cases", TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
+    done = python("-m", "support.gpu_code_cases", TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
 

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from harness import python
+from support.harness import python
 
 from inductor_addplug.versions import torch_is_before
 
@@ -14,7 +14,7 @@ from_2_12 = pytest.mark.skipif(torch_is_before("2.12"), reason="it came with tor
 
 @pytest.fixture(scope="module")
 def found():
-    done = python("-m", "gpu_path_cases", TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
+    done = python("-m", "support.gpu_path_cases", TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
 
@@ -25,28 +25,28 @@ def templates(names):
 
 def test_the_first_call_tunes_and_the_second_launches_each_kernel_once(found):
     first, second = (templates(found["launchers"][call]) for call in ("first", "second"))
-    assert sorted(second) == ["atomic_rows", "row_split"]
+    assert sorted(second) == ["atomic_rows", "lookback"]
     assert all(first.count(template) > 2 for template in second)
 
 
 def test_export_never_runs_a_scatter_on_made_up_indices(found):
     block = found["tuning_block"]
-    assert set(templates(block["launched"])) == {"row_split"}
+    assert set(templates(block["launched"])) == {"lookback"}
     calls = templates(re.findall(r"^ +call_(\w+)\(", block["code"], re.M))
-    assert calls.count("place_entries") == calls.count("sorted_segments") == 2
+    assert calls.count("counting_scatter") == calls.count("sorted_segments") == 2
     assert block["code"].count("loadKernel(") > len(set(calls))
 
 
 @from_2_12
 def test_the_lazy_cpp_wrapper_calls_our_kernels(found):
     calls = re.findall(r"^ +call_(\w+)\(", found["cpp_wrapper"], re.M)
-    assert sorted(templates(calls)) == ["atomic_rows", "row_split"]
+    assert sorted(templates(calls)) == ["atomic_rows", "lookback"]
 
 
 @from_2_12
 def test_each_stream_orders_and_scans_for_itself(found):
     default, first, second = found["streams"]["scatters"]
-    assert not default and first == second and "place_entries" in first
+    assert not default and first == second and "counting_scatter" in first
     assert found["streams"]["scans"] == [[], ["column_walk"], ["column_walk"]]
 
 

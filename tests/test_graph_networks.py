@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from harness import DEVICE, Run, generated_code, picks, plugged, rand, skewed
+from support.harness import DEVICE, Run, generated_code, picks, plugged, rand, skewed
 from torch_geometric import nn as gnn
 
 
@@ -36,4 +36,4 @@ def test_a_training_step(kind, options, dtype, tolerance):
     forward, backward = (Run([], module) for module in modules)
     assert "sorted_segments" in forward.templates
     assert {"sorted_segments", "atomic_rows"} & set(backward.templates)
-    assert forward.templates.count("rank_entries") == 1  # every layer shares it
+    assert forward.templates.count("counting_histogram") == 1  # every layer shares it

@@ -1,7 +1,7 @@
 """In-place updates round a scatter, on the GPU's path and on the NPU's."""
 
 import pytest
-from harness import DEVICE, FORCE, check, copies, picks, plugged, rand
+from support.harness import DEVICE, FORCE, check, copies, picks, plugged, rand
 
 TARGETS = {"gpu": (FORCE, "atomic_rows"), "npu": (FORCE | {"addplug.target": "ascend-a2"}, None)}
 

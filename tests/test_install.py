@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import python
+from support.harness import python
 
 from inductor_addplug import npu_backend
 
@@ -40,4 +40,4 @@ def test_an_overwritten_triton_ascend_is_noticed(monkeypatch, tmp_path, is_overw
     (tmp_path / "triton/__init__.py").write_text("another" if is_overwritten else "ascend")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("ASCEND_HOME_PATH", "somewhere")
-    assert ("overwritten" in npu_backend.complaint()) == is_overwritten
+    assert ("overwritten" in npu_backend.unsupported_reason()) == is_overwritten

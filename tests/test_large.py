@@ -5,8 +5,8 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from gpu_code_cases import HEADS, sums_by_head
-from harness import (
+from support.gpu_code_cases import HEADS, sums_by_head
+from support.harness import (
     DEVICE,
     FLOATS,
     INTEGERS,
@@ -34,7 +34,7 @@ def run_ours(fn, *args, runs):
     return result
 
 
-@pytest.mark.parametrize(("width", "template"), [(3, "atomic_rows"), (200, "list_spans")])
+@pytest.mark.parametrize(("width", "template"), [(3, "atomic_rows"), (200, "list_partial_sums")])
 def test_a_graph_with_hubs(width, template):
     def fn(x, src, dst):
         return torch.zeros_like(x).index_add(0, dst, x[src]).relu()
@@ -46,7 +46,9 @@ def test_a_graph_with_hubs(width, template):
 
 def test_the_radix_sort_is_stable_over_many_tiles(deterministic):
     index = skewed(70_001, 2_200_003)
-    slots = run_ours(lambda i: ops.fetch_add(i.new_zeros(70_001), i, 1), index, runs="move_digits")
+    slots = run_ours(
+        lambda i: ops.fetch_add(i.new_zeros(70_001), i, 1), index, runs="radix_downsweep"
+    )
     rows, order = index.sort(stable=True)
     ranks = torch.arange(len(index), device=DEVICE) - torch.searchsorted(rows, rows)
     assert torch.equal(slots[order], ranks)
@@ -59,7 +61,7 @@ def test_scans_over_many_programs(shape):
     def fn(n):
         return n.cumsum(dim), *n.flip(dim).cummax(dim), n.flip(dim).cumsum(dim).flip(dim)
 
-    check(fn, picks(2**40, *shape), runs="column_walk" if dim < len(shape) - 1 else "row_split")
+    check(fn, picks(2**40, *shape), runs="column_walk" if dim < len(shape) - 1 else "lookback")
 
 
 @pytest.mark.parametrize("is_deterministic", [False, True])
@@ -111,7 +113,7 @@ def test_tuning_at_most_doubles_the_memory_and_leaves_no_trace(case):
 
 REPEATABLE = """
 import hashlib, torch
-from harness import plugged, rand, skewed
+from support.harness import plugged, rand, skewed
 torch.manual_seed(0)
 torch.use_deterministic_algorithms(True)
 def fn(x, src, dst, flat):
@@ -207,7 +209,7 @@ class TestPast32Bits:
         assert torch.equal(got[:, 0], x[:, 0]) and torch.equal(got[:, 1:] - got[:, :-1], x[:, 1:])
 
     @pytest.mark.parametrize(
-        ("shape", "template"), [((2**31 + 77,), "row_split"), ((44_000, 49_200), "column_walk")]
+        ("shape", "template"), [((2**31 + 77,), "lookback"), ((44_000, 49_200), "column_walk")]
     )
     def test_scan(self, shape, template):
         x = picks(5, *shape, dtype=torch.int8)

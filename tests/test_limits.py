@@ -9,9 +9,9 @@ import runpy
 from unittest.mock import patch
 
 import pytest
-from gpu_code_cases import CASES
-from harness import FORCE, check, picks, python, rand
-from offline_limits import GROWING
+from support.gpu_code_cases import CASES
+from support.harness import FORCE, check, picks, python, rand
+from support.offline_limits import GROWING
 
 import inductor_addplug
 from inductor_addplug.scan import lower
@@ -24,7 +24,11 @@ FOR_SMALLER_CARDS = list(CASES) if os.environ.get("ALL_CARDS") else ["columns", 
 @pytest.fixture(scope="module")
 def compiled():
     done = python(
-        "-m", "offline_limits", *FOR_SMALLER_CARDS, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES=""
+        "-m",
+        "support.offline_limits",
+        *FOR_SMALLER_CARDS,
+        TRITON_INTERPRET=None,
+        CUDA_VISIBLE_DEVICES="",
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import (
+from support.harness import (
     DEVICE,
     FORCE,
     Run,

@@ -10,19 +10,29 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
-from bounds import checked_accesses
-from differential import verify
-from harness import DEVICE, FORCE, compare, compilations, picks, plugged, python, rand, skewed
-from programs import sample
+from support.bounds import checked_accesses
+from support.differential import verify
+from support.harness import (
+    DEVICE,
+    FORCE,
+    compare,
+    compilations,
+    picks,
+    plugged,
+    python,
+    rand,
+    skewed,
+)
+from support.programs import sample
 from torch._higher_order_ops.associative_scan import associative_scan
 
 import inductor_addplug
 from inductor_addplug import npu_backend, ops, report
+from inductor_addplug.hardware.targets import ASCENDS, target_of
 from inductor_addplug.npu import runtime
 from inductor_addplug.selfcheck import running
 from inductor_addplug.selfcheck.cases import CASES
 from inductor_addplug.settings import Settings
-from inductor_addplug.target import ASCENDS, target_of
 
 ASCEND = {**FORCE, "addplug.target": "ascend-a2"}
 TAKEN = ("float32", "float16", "bfloat16", "int64")
@@ -140,7 +150,7 @@ def test_a_training_step_with_changing_sizes(launches):
     for nodes, edges, width in [(7, 20, 12), (5, 9, 40)]:
         args = rand(nodes, width), picks(nodes, 2, edges), rand(edges)
         compare(compiled, propagate, args, grad=True)
-    assert compilations() == before + 1 and launches.count("row_atomics") == 4
+    assert compilations() == before + 1 and launches.count("atomic_rows") == 4
 
 
 def test_sizes_that_depend_on_data(check):
@@ -149,7 +159,7 @@ def test_sizes_that_depend_on_data(check):
         return (kept + 1).cumsum(0).sum(0), x.index_add(0, index[x[:, 0] > 0], kept)
 
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        check(fn, rand(20, 8), picks(20, 20), runs="scan_steps row_atomics add_tiles", alone=False)
+        check(fn, rand(20, 8), picks(20, 20), runs="scan_steps atomic_rows add_tiles", alone=False)
 
 
 def test_a_hub_is_summed_ahead_and_its_bits_repeat(check, deterministic):
@@ -157,7 +167,9 @@ def test_a_hub_is_summed_ahead_and_its_bits_repeat(check, deterministic):
         return x.new_zeros(3, 9).index_add(0, index, x) * 2
 
     args = rand(700, 9), torch.where(rand(700) > -1.3, 1, picks(3, 700))
-    first, second = (check(fn, *args, runs="span_totals segment_sums", slack=4) for _ in range(2))
+    first, second = (
+        check(fn, *args, runs="partial_sums sorted_segments", slack=4) for _ in range(2)
+    )
     assert torch.equal(first.outputs[0], second.outputs[0])
 
 
@@ -167,7 +179,7 @@ def test_batches_and_several_indices(check, dtype):
         return x.index_put((i, j), rows[0, 0], True), x.scatter_add(1, full.expand(2, 6, 8), rows)
 
     args = rand(2, 5, 8, dtype=dtype), picks(2, 3, 1) - 2, picks(5, 4), picks(5, 2, 6, 1)
-    runs = "segment_sums " if dtype == torch.int64 else "row_atomics add_tiles "
+    runs = "sorted_segments " if dtype == torch.int64 else "atomic_rows add_tiles "
     check(fn, *args, rand(2, 6, 8, dtype=dtype), runs=runs * 2)
 
 
@@ -176,7 +188,7 @@ def test_an_input_is_updated_in_place_from_its_old_values(check):
         lambda x, i: x.index_add_(0, i, x[i.flip(0)]).sum() * 0,
         rand(9, 8),
         picks(6, 6),
-        runs="row_atomics",
+        runs="atomic_rows",
         alone=False,
     )
     assert "ascend_update" in run.code and "copy" not in "".join(run.kernels)
@@ -190,7 +202,7 @@ def test_the_gradient_of_an_embedding(check, launches, monkeypatch, is_scaled):
     check(
         lambda weight, ids: F.embedding(ids, weight, 2, scale_grad_by_freq=is_scaled),
         *(rand(6, 16, dtype=torch.bfloat16), skewed(6, 24).view(4, 6)),
-        runs="row_atomics " * is_scaled + "row_atomics add_tiles",
+        runs="atomic_rows " * is_scaled + "atomic_rows add_tiles",
         alone=False,
         grad=True,
     )
@@ -292,12 +304,12 @@ def test_fetch_add_hands_out_slots_in_order(launches):
     counters, index = torch.zeros(3, dtype=torch.int32, device=DEVICE), picks(3, 30)
     slots = plugged(ops.fetch_add, options=ASCEND)(counters, index, 1)
     assert slots.tolist() == [int((index[:n] == row).sum()) for n, row in enumerate(index)]
-    assert counters.tolist() == index.bincount().tolist() and "row_atomics" in launches
+    assert counters.tolist() == index.bincount().tolist() and "atomic_rows" in launches
 
 
 def test_fetch_add_on_a_table_that_is_then_dropped(check):
     args = rand(3, 8), picks(3, 9), rand(9, 8)
-    check(lambda table, *rest: ops.fetch_add(table.clone(), *rest), *args, runs="replay_rows")
+    check(lambda table, *rest: ops.fetch_add(table.clone(), *rest), *args, runs="serial_fetch_add")
 
 
 DECLINED = {
@@ -377,11 +389,11 @@ def test_an_unknown_target_lists_the_valid_ones():
 
 def test_an_error_says_what_to_install(monkeypatch):
     monkeypatch.delenv("ASCEND_HOME_PATH", raising=False)
-    assert "install Huawei's CANN" in npu_backend.complaint()
+    assert "install Huawei's CANN" in npu_backend.unsupported_reason()
     monkeypatch.setenv("ASCEND_HOME_PATH", "somewhere")
-    assert "`npu` extra" in npu_backend.complaint()
+    assert "`npu` extra" in npu_backend.unsupported_reason()
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace())
-    assert "triton-ascend" in npu_backend.complaint()
+    assert "triton-ascend" in npu_backend.unsupported_reason()
 
 
 def test_kernels_launch_on_the_card_of_their_tensors():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import (
+from support.harness import (
     DEVICE,
     FLOATS,
     INTEGERS,

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from inductor_addplug.hardware.targets import WARP, Gpu
 from inductor_addplug.report import Refusal
 from inductor_addplug.scan.plan import CHUNK_UNIT, plan_scan
 from inductor_addplug.scan.problem import ScanProblem
@@ -12,14 +13,13 @@ from inductor_addplug.scatter.plan import plan_in_place, plan_scatters
 from inductor_addplug.scatter.problem import ScatterProblem
 from inductor_addplug.scatter.tiling import atomic_tiles
 from inductor_addplug.settings import Settings
-from inductor_addplug.target import WARP, Target
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 sizes = st.integers(0, 24).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
 targets = st.builds(
-    Target, st.sampled_from([24, 108, 132]), st.sampled_from([101_376, 232_448]), st.booleans()
+    Gpu, st.sampled_from([24, 108, 132]), st.sampled_from([101_376, 232_448]), st.booleans()
 )
-H100, DEFAULT = Target(132, 232_448), Settings()
+H100, DEFAULT = Gpu(132, 232_448), Settings()
 
 
 def strategies(*problems, target=H100):
@@ -97,7 +97,7 @@ def test_a_large_table_is_not_copied_to_tune_its_atomics():
 
 def test_private_replicas_grow_with_the_entries():
     histogram = ScatterProblem(100, 3 * 10**7, 1, torch.float32)
-    (plan,) = plan_scatters([histogram], Target(132, 232_448, True), DEFAULT)
+    (plan,) = plan_scatters([histogram], Gpu(132, 232_448, True), DEFAULT)
     assert plan.strategy == "private" and histogram.entries <= 1024 * plan.replicas
 
 

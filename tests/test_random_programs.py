@@ -4,9 +4,9 @@ from unittest.mock import patch
 
 import jinja2
 import pytest
-from differential import verify
-from harness import DEVICE
-from programs import sample
+from support.differential import verify
+from support.harness import DEVICE
+from support.programs import sample
 
 from inductor_addplug.inductor import rendering
 from inductor_addplug.inductor.codegen import KernelWriter
@@ -30,7 +30,7 @@ def misprint(template, right, wrong):
 
 # Each fault, and the first program that it breaks.
 FAULTS = {
-    "a_step_past_the_end": (lambda: misprint("scan_tiles.jinja", "p < length", "p <= length"), 3),
+    "a_step_past_the_end": (lambda: misprint("_tiles.jinja", "p < length", "p <= length"), 3),
     "a_run_added_twice": (lambda: misprint("atomic_rows.py.jinja", "live &= ends", "pass"), 0),
     "tuning_without_copies": (lambda: patch.object(KernelWriter, "_arguments", lambda *_: []), 15),
 }

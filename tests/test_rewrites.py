@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import (
+from support.harness import (
     DEVICE,
     FORCE,
     Run,
@@ -14,7 +14,7 @@ from harness import (
     plugged,
     rand,
 )
-from pass_checks import checked_passes
+from support.pass_checks import checked_passes
 
 import inductor_addplug
 from inductor_addplug import ops

@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from every_template import CASES
-from harness import DEVICE
+from support.every_template import CASES
+from support.harness import DEVICE
 
 import inductor_addplug
 
 TEMPLATES = Path(inductor_addplug.__file__).with_name("templates")
-SCRIPT = Path(__file__).with_name("every_template.py")
+SCRIPT = Path(__file__).parent / "support/every_template.py"
 PROCESSES = 6
 
 pytestmark = pytest.mark.skipif(
@@ -57,4 +57,5 @@ def test_every_template_is_clean(tmp_path):
     for output in run_every_template(tmp_path, sanitizer("memcheck"), sanitizer("racecheck")):
         lines = output.splitlines()
         ran = {name for line in lines if line.startswith("ran ") for name in line.split()[1:]}
-        assert ran == {path.name.split(".")[0] for path in TEMPLATES.glob("*.py.jinja")}
+        paths = (path for path in TEMPLATES.glob("*/*.py.jinja") if path.parent.name != "npu")
+        assert ran == {path.name.split(".")[0] for path in paths}

@@ -5,10 +5,19 @@ import pickle
 from pathlib import Path
 
 import torch
-from harness import DEVICE, FORCE, Run, assert_matches, generated_code, plugged, python, rand
+from support.harness import (
+    DEVICE,
+    FORCE,
+    Run,
+    assert_matches,
+    generated_code,
+    plugged,
+    python,
+    rand,
+)
 
 from inductor_addplug import ops
-from inductor_addplug.autoload import autoload
+from inductor_addplug.startup.autoload import autoload
 
 FORMAT_1 = Path(__file__).parent / "saved/format1"
 
@@ -30,7 +39,7 @@ def test_an_exported_program(deterministic):
         program.graph.eliminate_dead_code()  # Dynamo cannot trace export's `promote_types`.
         with generated_code() as modules:
             torch.testing.assert_close(plugged(program.module())(*args), want)
-        assert "replay_rows" in Run([], "".join(modules)).templates
+        assert "serial_fetch_add" in Run([], "".join(modules)).templates
 
 
 def test_the_benchmarks_figures(tmp_path):

@@ -1,15 +1,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from bounds import checked_accesses
-from harness import DEVICE, DTYPES, check, compare, compilations, picks, plugged, rand
+from support.bounds import checked_accesses
+from support.harness import DEVICE, DTYPES, check, compare, compilations, picks, plugged, rand
 
 # A shape and an axis for each template.
 SHAPES = {
     "column_walk": ((2, 300, 24), 1),
     "column_chunks": ((4200, 3), 0),
     "row_walk": ((3, 2100), 1),
-    "row_split": ((2, 33_001), 1),
+    "lookback": ((2, 33_001), 1),
 }
 every_template = pytest.mark.parametrize(
     ("template", "shape", "dim"),
@@ -163,7 +163,7 @@ def test_lengths_round_a_tile_edge_in_both_directions(dim, template, length):
 
 
 def test_a_split_scan_over_several_windows():
-    check(lambda n: n.cumsum(0), picks(100, 128 * 4096 + 5000), runs="row_split")
+    check(lambda n: n.cumsum(0), picks(100, 128 * 4096 + 5000), runs="lookback")
 
 
 STRIDED = {

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from harness import (
+from support.harness import (
     DEVICE,
     DTYPES,
     FORCE,
@@ -138,7 +138,7 @@ def test_a_table_is_kept_in_the_cache_and_streams_are_not(monkeypatch):
         return set(re.findall(r"tl\.(load|store)\(.*eviction_policy='(\w+)'", kernel))
 
     assert not policies()
-    monkeypatch.setattr("inductor_addplug.scatter.caching.CACHED_BYTES", 1000)
+    monkeypatch.setattr("inductor_addplug.scatter.eviction.CACHED_BYTES", 1000)
     torch.compiler.reset()
     with torch.compiler.config.patch(force_disable_caches=True):
         assert policies() >= {("load", "evict_last"), ("store", "evict_first")}
@@ -151,7 +151,7 @@ def test_layers_share_an_ordering_and_its_gathered_edges():
         return x
 
     run = check(fn, rand(23, WIDE), picks(23, 2, 200), rand(200), runs="sorted_segments")
-    assert run.templates.count("rank_entries") == 1
+    assert run.templates.count("counting_histogram") == 1
     assert run.templates.count("sorted_segments") == 3
     assert len(run.kernels) - len(run.templates) == 2  # the zeroed counters, and the edges
 
@@ -161,7 +161,7 @@ def test_different_rows_of_one_index_tensor_do_not_share():
         return x.index_add(0, edges[0], rows), x.index_add(0, edges[1], rows)
 
     run = check(fn, rand(9, WIDE), picks(9, 2, 50), rand(50, WIDE), runs="sorted_segments")
-    assert run.templates.count("rank_entries") == 2
+    assert run.templates.count("counting_histogram") == 2
 
 
 def test_a_sum_and_its_count_take_one_pass():
@@ -170,7 +170,7 @@ def test_a_sum_and_its_count_take_one_pass():
         return x.new_zeros(7, WIDE).index_add(0, batch, x) / count.clamp(min=1)[:, None]
 
     run = check(fn, rand(90, WIDE), picks(6, 90), runs="sorted_segments")
-    assert run.templates.count("rank_entries") == 1
+    assert run.templates.count("counting_histogram") == 1
     assert "atomic_rows" not in run.templates
 
 
@@ -178,7 +178,7 @@ def test_an_ordering_that_is_only_counted():
     def fn(base, index):
         return base.index_add(0, index, base.new_full((90, WIDE), 0.5))
 
-    run = check(fn, rand(7, WIDE), picks(6, 90), runs="spread_rows")
+    run = check(fn, rand(7, WIDE), picks(6, 90), runs="counting_offsets")
     assert "sorted_segments" not in run.templates
 
 
@@ -196,7 +196,7 @@ def test_a_source_that_branches_is_not_hoisted():
     ("width", "dtype"),
     [(1, torch.float32), (3, torch.float32), (5, torch.float32), (10, torch.int16)],
 )
-def test_each_tile_of_narrow_atomics(monkeypatch, tile, width, dtype):
+def test_each_tile_of_naratomic_rows(monkeypatch, tile, width, dtype):
     def fn(table, src, dst):
         return torch.zeros_like(table).index_add(0, dst, table[src])
 
@@ -210,7 +210,7 @@ def test_each_tile_of_narrow_atomics(monkeypatch, tile, width, dtype):
 
 def test_few_bins_use_replicas():
     run = check(add_rows, rand(5), picks(5, 6000), rand(6000), runs="atomic_rows")
-    assert "span_totals" in run.templates
+    assert "partial_sums" in run.templates
 
 
 @pytest.mark.parametrize(("width", "template"), STRATEGIES)
@@ -252,7 +252,7 @@ class TestInPlace:
 
 def test_a_histogram_that_is_updated_in_place_uses_replicas():
     run = check(update_rows, rand(5), picks(5, 6000), rand(6000), runs="atomic_rows")
-    assert "span_totals" in run.templates
+    assert "partial_sums" in run.templates
 
 
 def test_in_place_through_a_transposed_view():
@@ -274,7 +274,7 @@ def test_in_place_through_a_transposed_view():
 def test_deterministic(deterministic, rows, entries, width, template):
     args = rand(rows, width), skewed(rows, entries), rand(entries, width)
     run = check(add_rows, *args, runs=template)
-    assert not {"atomic_rows", "rank_entries"} & set(run.templates)
+    assert not {"atomic_rows", "counting_histogram"} & set(run.templates)
     assert all(torch.equal(plugged(add_rows)(*args).cpu(), run.outputs[0].cpu()) for _ in range(3))
 
 
@@ -295,7 +295,7 @@ def test_the_radix_sort_is_stable(deterministic, rows, entries):
 
     index = torch.cat([picks(rows, entries // 2), skewed(rows, entries - entries // 2)])
     index[[0, -1]] = rows - 1
-    check(slots, index, runs="move_digits")
+    check(slots, index, runs="radix_downsweep")
 
 
 def test_a_count_into_one_row(deterministic):
@@ -342,19 +342,21 @@ def test_a_small_scatter_takes_one_launch(width, dtype):
         return base.scatter_reduce(0, spread, rows, "mean", include_self=False).abs()
 
     args = rand(9, width, dtype=dtype), picks(7, 100), rand(100, width, dtype=dtype)
-    assert len(check(fn, *args, runs="matching_entries", options={}).kernels) == 1
+    assert len(check(fn, *args, runs="single_launch", options={}).kernels) == 1
 
 
 def test_spans_are_listed_where_they_are_many(monkeypatch):
-    monkeypatch.setattr("inductor_addplug.scatter.segments.lists_spans", lambda spans: True)
-    check(add_rows, rand(7, WIDE), skewed(7, 700), rand(700, WIDE), runs="list_spans")
+    monkeypatch.setattr(
+        "inductor_addplug.scatter.strategies.segmented.lists_partial_sums", lambda spans: True
+    )
+    check(add_rows, rand(7, WIDE), skewed(7, 700), rand(700, WIDE), runs="list_partial_sums")
 
 
 def test_a_copy_of_a_large_table_is_updated_only_where_it_is_hit(monkeypatch):
     monkeypatch.setattr("inductor_addplug.scatter.plan._SPARSE_CELLS", 0)
     table, rows = rand(500, 24, dtype=torch.bfloat16), rand(20, 24, dtype=torch.bfloat16)
     run = check(add_rows, table, skewed(500, 20), rows, runs="sorted_segments")
-    assert "move_digits" in run.templates
+    assert "radix_downsweep" in run.templates
 
 
 def test_more_programs_than_a_grid_holds():
@@ -374,4 +376,4 @@ def test_padding_that_is_fused_with_what_it_pads(shape, options):
         return torch.nn.functional.pad(kept, (0, 1), value=5)[:, -shape[1] :] + 1
 
     args = picks(9, *shape).half(), picks(shape[0], 20), picks(9, 20, shape[1]).half()
-    check(fn, *args, runs="atomic_rows" if options else "matching_entries", options=options)
+    check(fn, *args, runs="atomic_rows" if options else "single_launch", options=options)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, FORCE, check, compare, picks, plugged, rand
+from support.harness import DEVICE, FORCE, check, compare, picks, plugged, rand
 
 import inductor_addplug
 
@@ -213,7 +213,7 @@ def test_embedding_bag_backward(template, options):
             not in check(
                 fn,
                 *args,
-                runs="place_entries" if template == "atomic_rows" else "move_digits",
+                runs="counting_scatter" if template == "atomic_rows" else "radix_downsweep",
                 grad=True,
             ).templates
         )

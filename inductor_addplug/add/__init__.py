@@ -1,5 +1,5 @@
 """Adds: pointwise kernels that stock has fused, rendered in frames that always vectorise."""
 
-from .lower import frame, is_add
+from .lower import is_add, pointwise_launch
 
-__all__ = ["frame", "is_add"]
+__all__ = ["is_add", "pointwise_launch"]

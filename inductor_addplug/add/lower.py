@@ -1,4 +1,4 @@
-"""From the nodes of a kernel that stock has fused to a frame for it."""
+"""From the nodes of a kernel that stock has fused to a pointwise_launch for it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +7,10 @@ import torch
 from torch.fx import Node
 
 from .. import report
+from ..graph.nodes import value
 from ..inductor.launch import Decision, Launch, Space
 from ..inductor.scheduling import origins
-from ..inductor.sizes import Digits, Expr, ceil_div, product, unfold
-from ..nodes import value
+from ..inductor.sizes import Expr, MixedRadixIndex, ceil_div, product, unravel
 from ..report import Refusal
 from ..settings import Settings
 from .plan import AddPlan, plan_add
@@ -24,7 +24,7 @@ def is_add(node: Node) -> bool:
     return is_tensor and node.target in (aten.add.Tensor, aten.add.Scalar)
 
 
-def frame(nodes: Sequence[Any], host: str | None, settings: Settings) -> Launch | None:
+def pointwise_launch(nodes: Sequence[Any], host: str | None, settings: Settings) -> Launch | None:
     """`host` is the template of ours that these nodes are already fused into, if any."""
     neighbours = origins(nodes)
     adds = [node for node in neighbours if is_add(node)]
@@ -40,7 +40,7 @@ def frame(nodes: Sequence[Any], host: str | None, settings: Settings) -> Launch 
         plan.template,
         configs=lambda _: plan.tiles,
         decisions=[Decision(add, plan.reason) for add in adds],
-        load_eviction=lambda _: None if plan.turned_axis is None else "evict_last",  # 2% faster
+        load_eviction=lambda _: None if plan.transposed_axis is None else "evict_last",  # 2% faster
         **build(plan, finest_extents(nodes)),
     )
 
@@ -55,7 +55,7 @@ def _plan(nodes: Sequence[Any], adds: Sequence[Node], settings: Settings) -> Add
     if any(value(add).is_complex() for add in adds):
         return Refusal("it is complex")
     problem = problem_of(nodes)
-    if 0 in problem.extents or not problem.accesses:
+    if 0 in problem.extents or not problem.operands:
         return Refusal("it is empty")
     return plan_add(problem, settings)
 
@@ -68,7 +68,7 @@ def _flat_launch(plan: AddPlan, extents: Sequence[Expr]) -> dict[str, Any]:
         return (0, position) if rows == 1 else (row, position - row * width)
 
     return {
-        "programs": lambda config: ceil_div(numel, config["TILE"]),
+        "grid": lambda config: ceil_div(numel, config["TILE"]),
         "sizes": {"numel": numel, "width": width},
         "options": {"long_rows": plan.long_rows, "fixed_size": numel.is_number},
         "space": Space([rows, width], lambda row, at: [(row, rows), (at, width)], resolve),
@@ -77,22 +77,22 @@ def _flat_launch(plan: AddPlan, extents: Sequence[Expr]) -> dict[str, Any]:
 
 def _tiled_launch(plan: AddPlan, extents: Sequence[Expr]) -> dict[str, Any]:
     *leading, columns = extents
-    axis = plan.turned_axis
+    axis = plan.transposed_axis
     rows = product(leading) if axis is None else leading[axis]
     others = [] if axis is None else leading[:axis] + leading[axis + 1 :]
     planes = product(others)
 
-    def digits(plane: Expr, row: Expr, column: Expr) -> Digits:
-        slow = list(zip(unfold(plane, others), others, strict=True))
+    def position(plane: Expr, row: Expr, column: Expr) -> MixedRadixIndex:
+        slow = list(zip(unravel(plane, others), others, strict=True))
         slow.insert(axis or 0, (row, rows))
         return [*slow, (column, columns)]
 
     return {
-        "programs": lambda config: (
+        "grid": lambda config: (
             planes * ceil_div(rows, config["ROWS"]) * ceil_div(columns, config["COLUMNS"])
         ),
         "sizes": {"planes": planes, "rows": rows, "columns": columns},
         "options": {"down_first": plan.down_first, "fixed_size": product(extents).is_number},
-        "space": Space([planes, rows, columns], digits),
+        "space": Space([planes, rows, columns], position),
         "aligned": [columns] if axis is None else [rows, columns],
     }

@@ -1,13 +1,13 @@
-"""Which frame a pointwise kernel gets. Pure: no tensor and no compiler is touched."""
+"""Which pointwise_launch a pointwise kernel gets. Pure: no tensor and no compiler is touched."""
 
 import math
 from dataclasses import dataclass
 
+from ..hardware.targets import VECTOR_BYTES, WARP
+from ..hardware.tiles import Config, candidates, ceil_pow2
 from ..report import Refusal
 from ..settings import Settings
-from ..target import VECTOR_BYTES, WARP
-from ..tiles import Config, candidates, ceil_pow2
-from .problem import Access, AddProblem
+from .problem import AddProblem, OperandLayout
 
 _SMALL_ELEMENTS = 2**20  # below this a launch takes longer than the memory traffic
 _LONG_ROW = 2**12
@@ -19,7 +19,7 @@ class AddPlan:
     reason: str
     tiles: list[Config]
     long_rows: bool = False  # most flat tiles lie inside one row
-    turned_axis: int | None = None  # the axis along which some operand runs, if not the last
+    transposed_axis: int | None = None  # the axis along which some operand runs, if not the last
     down_first: bool = False  # consecutive programs move along that axis
 
 
@@ -28,10 +28,10 @@ def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
     if elements < _SMALL_ELEMENTS and not settings.force:
         return Refusal("it is too small to gain")
     tune = elements >= _SMALL_ELEMENTS
-    moving = [access for access in problem.accesses if any(access.strides)] or problem.accesses
-    full = [access for access in moving if all(access.strides) or access.gathered] or moving
+    moving = [operand for operand in problem.operands if any(operand.strides)] or problem.operands
+    full = [operand for operand in moving if all(operand.strides) or operand.gathered] or moving
     # Each thread moves sixteen bytes of the narrowest full-size operand, within reason.
-    sizes = [access.itemsize for access in full]
+    sizes = [operand.itemsize for operand in full]
     vector = min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes))
     one_round = 4 * WARP * vector
 
@@ -43,7 +43,7 @@ def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
             configs.append({"ROWS": height, "COLUMNS": columns, "num_warps": warps})
         return candidates(configs, tune)
 
-    if (axis := _turned_axis(problem)) is not None:
+    if (axis := _transposed_axis(problem)) is not None:
         shapes = (4096, 64, 8), (2048, 32, 4), (8192, 64, 8)
         configs = tiles(*shapes, rows=problem.extents[axis])
         # Finishing the shorter side first keeps both operands' DRAM pages together.
@@ -53,7 +53,7 @@ def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
         )
 
     has_rows = len(problem.extents) > 1
-    has_gaps = has_rows and width >= 64 and any(_has_gaps(a, width) for a in problem.accesses)
+    has_gaps = has_rows and width >= 64 and any(_has_gaps(a, width) for a in problem.operands)
     long_rows = has_rows and width >= _LONG_ROW and width % vector != 0 and not has_gaps
     if has_rows and width >= 16 and width % 4 == 0 and (has_gaps or not problem.fixed_rows):
         even = max(width & -width, 8 * vector)  # leaves few columns of a tile unused
@@ -77,13 +77,13 @@ def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
     )
 
 
-def _turned_axis(problem: AddProblem) -> int | None:
-    for access in problem.accesses:
-        if access.strides[-1] > 1 and 1 in access.strides:
-            return access.strides.index(1)
+def _transposed_axis(problem: AddProblem) -> int | None:
+    for operand in problem.operands:
+        if operand.strides[-1] > 1 and 1 in operand.strides:
+            return operand.strides.index(1)
     return None
 
 
-def _has_gaps(access: Access, width: int) -> bool:
+def _has_gaps(operand: OperandLayout, width: int) -> bool:
     """Whether the operand's rows are runs of memory that do not follow one another."""
-    return access.strides[-1] == 1 and (access.gathered or access.strides[-2] > width)
+    return operand.strides[-1] == 1 and (operand.gathered or operand.strides[-2] > width)

@@ -10,11 +10,11 @@ from torch.utils._sympy.symbol import SymT, free_symbol_is_type
 
 from ..inductor.launch import Space
 from ..inductor.rendering import body_in_space, memory_accesses
-from ..inductor.sizes import estimate
+from ..inductor.sizes import size_hint
 
 
 @dataclass(frozen=True)
-class Access:
+class OperandLayout:
     strides: tuple[int, ...]
     itemsize: int
     gathered: bool = False
@@ -25,7 +25,7 @@ class AddProblem:
     """All that a plan needs. Sizes are those of this compilation, and may change later."""
 
     extents: tuple[int, ...]  # the slowest axis first
-    accesses: tuple[Access, ...]
+    operands: tuple[OperandLayout, ...]
     fixed_rows: bool = True  # only the first extent can change
 
 
@@ -38,21 +38,21 @@ def problem_of(nodes: Sequence[Any]) -> AddProblem:
     extents = finest_extents(nodes)
     space = Space(extents, lambda *point: list(zip(point, extents, strict=True)))
     made_here = {name for node in nodes for name in node.get_buffer_names()}
-    accesses = []
+    operands = []
     for node in nodes:
         body = body_in_space(node, space)
         for name, index, is_load in memory_accesses(body):
             if not (is_load and name in made_here):
                 strides = _strides(index, body.iter_vars, body.indirect_vars)
                 gathered = free_symbol_is_type(index, SymT.INDIRECT)
-                accesses.append(Access(strides, V.graph.get_dtype(name).itemsize, gathered))
+                operands.append(OperandLayout(strides, V.graph.get_dtype(name).itemsize, gathered))
     fixed_rows = all(V.graph.sizevars.simplify(extent).is_number for extent in extents[1:])
-    return AddProblem(tuple(map(estimate, extents)), tuple(accesses), fixed_rows)
+    return AddProblem(tuple(map(size_hint, extents)), tuple(operands), fixed_rows)
 
 
 def _strides(index: sympy.Expr, axes: Sequence[Any], gathered: Sequence[Any]) -> tuple[int, ...]:
     index = index.expand(identity=True)  # `cat` wraps its offsets, to keep them from folding
     origin = dict.fromkeys([*axes, *gathered], sympy.S.Zero)
-    start = estimate(sympy.sympify(index.xreplace(origin)))
+    start = size_hint(sympy.sympify(index.xreplace(origin)))
     steps = (index.xreplace(origin | {axis: sympy.S.One}) for axis in axes)
-    return tuple(abs(estimate(sympy.sympify(step)) - start) for step in steps)
+    return tuple(abs(size_hint(sympy.sympify(step)) - start) for step in steps)

@@ -15,13 +15,13 @@ from torch._inductor.utils import IndentedBuffer, get_kernel_metadata, triton_ty
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import Mod
 
-from ..tiles import Config
+from ..hardware.tiles import Config
 from ..versions import torch_is_before
 from .buffers import LaunchBuffer, body_symbols
 from .kernel import InliningKernel
 from .launch import Launch
 from .rendering import Renderer, memory_accesses
-from .sizes import Expr, estimate, fits_int32, holds, product
+from .sizes import Expr, fits_int32, guard_or_false, product, size_hint
 from .tuning import Tuner
 
 
@@ -35,7 +35,7 @@ class KernelWriter:
         self.bodies = [producer.body for producer in launch.all_producers]
         self.bodies += [node._body for node in self.consumers]
         self.configs = launch.configs(self._bytes_loaded())
-        self.grids = [sympy.Max(1, launch.programs(config)) for config in self.configs]
+        self.grids = [sympy.Max(1, launch.grid(config)) for config in self.configs]
         if any(grid.is_number and grid >= 2**31 for grid in self.grids):
             raise RuntimeError(f"{launch.template} needs 2^31 programs or more; split the tensors")
         self.kernel = InliningKernel(self.consumers, self._index_type(), launch)
@@ -240,7 +240,7 @@ def _guard_alignment(sizes: Sequence[Expr]) -> dict[sympy.Symbol, int]:
     symbols = {s for size in sizes for s in V.graph.sizevars.simplify(size).free_symbols}
     for symbol in sorted(symbols, key=str):
         for factor in (8, 4):
-            if estimate(symbol) % factor == 0 and holds(sympy.Eq(Mod(symbol, factor), 0)):
+            if size_hint(symbol) % factor == 0 and guard_or_false(sympy.Eq(Mod(symbol, factor), 0)):
                 factors[symbol] = factor
                 break
     return factors

@@ -27,8 +27,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from ..workarounds.stock_kernel import StockKernel
 from .launch import Eviction, Function, Launch
-from .stock_kernel import StockKernel
 
 
 class _IndexValues(WrapperHandler):

@@ -13,8 +13,8 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from ..tiles import Config
-from .sizes import Digits, Expr
+from ..hardware.tiles import Config
+from .sizes import Expr, MixedRadixIndex
 
 Eviction = Literal["evict_first", "evict_last"]
 
@@ -67,7 +67,7 @@ class Space:
     """The coordinates at which a template hands results to their consumers."""
 
     extents: Sequence[Expr]
-    digits: Callable[..., Digits]  # the same place, as a position in the results' memory
+    position: Callable[..., MixedRadixIndex]  # the same place, as a position in the results' memory
     # For a template that gives other coordinates than these: turns the former into the latter.
     resolve: Callable[..., Sequence[Expr]] | None = None
 
@@ -85,7 +85,7 @@ class Launch:
     template: str
     # The tiles to tune over, given the bytes that the fused kernel loads for each element.
     configs: Callable[[int], list[Config]]
-    programs: Callable[[Config], Expr]
+    grid: Callable[[Config], Expr]
     sizes: Mapping[str, Expr]
     options: Mapping[str, Any] = field(default_factory=dict)
     producers: Mapping[str, Producer | Sequence[Producer]] = field(default_factory=dict)

@@ -12,6 +12,7 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -25,8 +26,11 @@ from .kernel import InliningKernel, conjunction
 from .launch import Launch, Pointer, Producer, Space
 from .sizes import product, regroup
 
+_ROOT = Path(__file__).parents[1] / "templates"
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("inductor_addplug"),
+    loader=jinja2.FileSystemLoader(
+        [_ROOT / name for name in ("", "add", "scan", "scatter", "sort")]
+    ),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
@@ -40,7 +44,7 @@ _MARK = re.compile("\0(\\d+)\0")
 def body_in_space(node: Any, space: Space) -> LoopBody:
     """A pointwise scheduler node's body, as a function of the space's coordinates."""
     (index,), ranges = dependencies.index_vars_no_squeeze(space.extents, prefix="t")
-    own_index = regroup(space.digits(*index), node.get_ranges()[0])
+    own_index = regroup(space.position(*index), node.get_ranges()[0])
     return LoopBody(node._body, [own_index, []], ranges, index, [])
 
 
@@ -115,7 +119,7 @@ class Renderer:
             index = list(space.resolve(*tile)) if space.resolve else tile
             for result, value in zip(self.results, values, strict=True):
                 dtype = upcast_compute_type(result.get_dtype())
-                (position,) = regroup(space.digits(*index), [product(result.get_size())])
+                (position,) = regroup(space.position(*index), [product(result.get_size())])
                 variable = kernel.variable(f"{value}.to({triton_type(dtype)})", dtype, masks)
                 ops.store(result.get_name(), self._simplify(position, index), variable)
             for node, body in self.consumers:

@@ -9,14 +9,14 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from .. import report
+from ..workarounds.stock_kernel import StockKernel
 from .buffers import LaunchBuffer
 from .codegen import KernelWriter
 from .launch import Launch
-from .sizes import fold, product
-from .stock_kernel import StockKernel
+from .sizes import product, ravel
 
 # Given the nodes of a kernel and the template that already hosts them, if any: a frame, or None.
-Framer = Callable[[Sequence[Any], str | None], Launch | None]
+PointwiseHook = Callable[[Sequence[Any], str | None], Launch | None]
 
 
 def origins(nodes: Sequence[Any]) -> list[Node]:
@@ -26,7 +26,7 @@ def origins(nodes: Sequence[Any]) -> list[Node]:
 class Scheduling(TritonScheduling):
     kernel_type = StockKernel
 
-    def __init__(self, scheduler: Any, frame: Framer) -> None:
+    def __init__(self, scheduler: Any, frame: PointwiseHook) -> None:
         super().__init__(scheduler)
         self.frame = frame
 
@@ -64,7 +64,7 @@ class Scheduling(TritonScheduling):
             report.record(decision.node, launch.template, decision.reason, origins(nodes))
 
 
-def install_scheduling(nodes: Sequence[Any], frame: Framer) -> None:
+def install_scheduling(nodes: Sequence[Any], frame: PointwiseHook) -> None:
     """Swap the Triton backend of these nodes' scheduler, and of no other."""
     _invite_consumers(nodes)
     for node in nodes:
@@ -98,5 +98,5 @@ def _invite_consumers(nodes: Sequence[Any]) -> None:
 
 def _is_in_memory_order(read: MemoryDep) -> bool:
     simplify, numel = V.graph.sizevars.simplify, V.graph.get_numel(read.name)
-    in_order = simplify(read.index - fold(read.var_names, read.size)) == 0
+    in_order = simplify(read.index - ravel(read.var_names, read.size)) == 0
     return in_order and simplify(product(read.size) - numel) == 0

@@ -1,57 +1,29 @@
 """Symbolic sizes: estimates, guards, and moves between flat and per-axis coordinates."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
-import torch
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import (
-    StrictMinMaxConstraint,
-    free_symbols,
     free_unbacked_symbols,
-    guard_or_false,
-    statically_known_true,
 )
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-Expr = Any  # an int or a sympy expression
-Digits = list[tuple[Expr, Expr]]  # (coordinate, extent) pairs, the slowest first
+from ..graph.shapes import UNKNOWN_SIZE, bounded_symbols
 
-UNKNOWN_SIZE = 2**18  # what plans assume of a size that depends on data
+Expr = Any  # an int or a sympy expression
+MixedRadixIndex = list[tuple[Expr, Expr]]  # (coordinate, extent) pairs, the slowest first
+
 _INT32_REACH = 2**31 - 2**24  # leaves room for the last tile's overhang
 
 
-def estimate(size: Any) -> int:
+def size_hint(size: Expr) -> int:
     """The value at this compilation. It may steer speed, never correctness."""
-    if isinstance(size, torch.SymInt):
-        if size.node.hint is not None:
-            return int(size.node.hint)
-        return int(min(size.node.shape_env.bound_sympy(size.node.expr).upper, UNKNOWN_SIZE))
-    if isinstance(size, int):
-        return size
-    return int(V.graph.sizevars.optimization_hint(size, fallback=UNKNOWN_SIZE))
+    return int(V.graph.sizevars.optimization_hint(sympy.sympify(size), fallback=UNKNOWN_SIZE))
 
 
-def estimate_product(sizes: Iterable[Any]) -> int:
-    return math.prod(map(estimate, sizes))
-
-
-def is_empty(sizes: Iterable[Any]) -> bool:
-    return any(statically_known_true(size == 0) for size in sizes)
-
-
-def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
-    """The tensor's axes, from the largest stride to the smallest."""
-
-    def pace(axis: int) -> tuple[int, bool]:
-        return -estimate(tensor.stride(axis)), statically_known_true(tensor.size(axis) == 1)
-
-    return tuple(sorted(range(tensor.ndim), key=pace))
-
-
-def holds(condition: sympy.Basic) -> bool:
+def guard_or_false(condition: sympy.Basic) -> bool:
     """Whether the condition is true at every call, if need be thanks to a new guard."""
     sizevars = V.graph.sizevars
     if sizevars.statically_known_true(condition):
@@ -64,28 +36,8 @@ def holds(condition: sympy.Basic) -> bool:
     return bool(sizevars.guard_or_false(condition))
 
 
-def is_below(size: Any, limit: int) -> bool:
-    """Like `holds`, for a size of a fake tensor."""
-    may_guard = not free_symbols(size) & bounded_symbols()
-    return bool((guard_or_false if may_guard else statically_known_true)(size < limit))
-
-
-def bounded_symbols() -> set[sympy.Symbol]:
-    """Sizes marked with `mark_dynamic(min=, max=)`. Dynamo rejects any guard that narrows one."""
-    context = torch._guards.TracingContext.try_get()
-    shape_env = context and context.fake_mode and context.fake_mode.shape_env
-    symbols = set()
-    for tracked in (shape_env and shape_env.tracked_fakes) or ():
-        for axis, constraint in enumerate(
-            getattr(tracked.symbolic_context, "constraint_sizes", ())
-        ):
-            if isinstance(constraint, StrictMinMaxConstraint):
-                symbols |= free_symbols(tracked.fake.size(axis))
-    return symbols
-
-
 def fits_int32(sizes: Iterable[Expr]) -> bool:
-    return all(holds(sympy.Le(size, _INT32_REACH)) for size in dict.fromkeys(sizes))
+    return all(guard_or_false(sympy.Le(size, _INT32_REACH)) for size in dict.fromkeys(sizes))
 
 
 def product(sizes: Iterable[Expr]) -> sympy.Expr:
@@ -96,14 +48,14 @@ def ceil_div(size: Expr, step: Expr) -> sympy.Expr:
     return FloorDiv(sympy.sympify(size + step - 1), sympy.sympify(step))
 
 
-def fold(coordinates: Sequence[Expr], extents: Sequence[Expr]) -> sympy.Expr:
+def ravel(coordinates: Sequence[Expr], extents: Sequence[Expr]) -> sympy.Expr:
     flat = sympy.S.Zero
     for coordinate, extent in zip(coordinates, extents, strict=True):
         flat = flat * extent + coordinate
     return sympy.expand(flat)
 
 
-def unfold(flat: Expr, extents: Sequence[Expr]) -> list[sympy.Expr]:
+def unravel(flat: Expr, extents: Sequence[Expr]) -> list[sympy.Expr]:
     coordinates = []
     for axis, extent in enumerate(extents):
         step = product(extents[axis + 1 :])
@@ -116,12 +68,12 @@ def unfold(flat: Expr, extents: Sequence[Expr]) -> list[sympy.Expr]:
     return coordinates
 
 
-def regroup(digits: Digits, extents: Sequence[Expr]) -> list[sympy.Expr]:
+def regroup(index: MixedRadixIndex, extents: Sequence[Expr]) -> list[sympy.Expr]:
     """The same position in a space of other extents, dividing only where the axes differ."""
-    for ours in range(1, len(digits)):
-        leading = product(extent for _, extent in digits[:ours])
+    for ours in range(1, len(index)):
+        leading = product(extent for _, extent in index[:ours])
         for theirs in range(1, len(extents)):
             if V.graph.sizevars.statically_known_equals(leading, product(extents[:theirs])):
-                head = regroup(digits[:ours], extents[:theirs])
-                return head + regroup(digits[ours:], extents[theirs:])
-    return unfold(fold([at for at, _ in digits], [extent for _, extent in digits]), extents)
+                head = regroup(index[:ours], extents[:theirs])
+                return head + regroup(index[ours:], extents[theirs:])
+    return unravel(ravel([at for at, _ in index], [extent for _, extent in index]), extents)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .miscompiles import Guarded
+from ..workarounds.lane_overflow import Guarded
 
 _RUNS = 5
 _HOST_LEAD_CYCLES = 1_000_000

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .job import Operand, Pick, Stage, axis_of
+from .spec import IndexedDim, Operand, Stage, axis_of
 
 
 class Layout(NamedTuple):
@@ -14,8 +14,8 @@ class Layout(NamedTuple):
     strides: Sequence[int]
 
 
-class Jump(NamedTuple):
-    pick: Pick
+class IndirectAccess(NamedTuple):
+    indexed_dim: IndexedDim
     indices: "Access"
     size: int
     stride: int
@@ -27,7 +27,7 @@ class Access:
     dtype: torch.dtype
     strides: Mapping[int, int] = field(default_factory=dict)  # by the axis of the frame
     start: int = 0
-    jumps: Sequence[Jump] = ()
+    indirect: Sequence[IndirectAccess] = ()
     repeats_along: int | None = None
 
     def stride(self, axis: int) -> int:
@@ -35,17 +35,18 @@ class Access:
 
     def with_indices(self) -> Iterator["Access"]:
         yield self
-        yield from (jump.indices for jump in self.jumps)
+        yield from (lookup.indices for lookup in self.indirect)
 
     def moved(self, axis: int, by: int, strides: Mapping[int, int]) -> "Access":
         """In a frame that begins `by` further along `axis`, and has axes that step along it."""
-        pace = self.stride(axis)
+        step = self.stride(axis)
         return replace(
             self,
-            start=self.start + by * pace,
-            strides={**self.strides, **{new: steps * pace for new, steps in strides.items()}},
-            jumps=[
-                jump._replace(indices=jump.indices.moved(axis, by, strides)) for jump in self.jumps
+            start=self.start + by * step,
+            strides={**self.strides, **{new: steps * step for new, steps in strides.items()}},
+            indirect=[
+                lookup._replace(indices=lookup.indices.moved(axis, by, strides))
+                for lookup in self.indirect
             ],
         )
 
@@ -79,20 +80,22 @@ class Block:
 
 def resolve(operand: Operand, extents: Sequence[int], layouts: Mapping[str, Layout]) -> Access:
     if operand.tensor is None:
-        layout = Layout([1 if at is None else extents[axis_of(at)] for at in operand.place], [1])
+        layout = Layout([1 if at is None else extents[axis_of(at)] for at in operand.dim_map], [1])
     else:
         layout = layouts[operand.tensor]
     strides, start = {}, 0
-    for at, size, stride in zip(operand.place, *layout, strict=False):
+    for at, size, stride in zip(operand.dim_map, *layout, strict=False):
         if at is not None and size != 1:
             strides[axis_of(at)] = stride if at >= 0 else -stride
             start += 0 if at >= 0 else (size - 1) * stride
-    jumps = [
-        Jump(pick, resolve(pick.index, extents, layouts), *(own[pick.dim] for own in layout))
-        for pick in operand.picks
+    indirect = [
+        IndirectAccess(
+            pick, resolve(pick.index, extents, layouts), *(own[pick.dim] for own in layout)
+        )
+        for pick in operand.indexed_dims
     ]
-    repeats_along = operand.place[-1] if operand.repeats and layout.strides[-1] else None
-    return Access(operand.tensor, operand.dtype, strides, start, jumps, repeats_along)
+    repeats_along = operand.dim_map[-1] if operand.repeats and layout.strides[-1] else None
+    return Access(operand.tensor, operand.dtype, strides, start, indirect, repeats_along)
 
 
 def resolve_stage(stage: Stage, extents: Sequence[int], layouts: Mapping[str, Layout]) -> Block:

@@ -6,15 +6,14 @@ import torch
 from torch.fx import Node
 
 from ..add import is_add
-from ..inductor.sizes import estimate_product, is_empty, memory_order
-from ..nodes import is_pointwise, value
+from ..graph.nodes import is_pointwise, value
+from ..graph.shapes import is_empty, is_one, memory_order, numel_hint
+from ..hardware.targets import Ascend
 from ..report import Refusal
 from ..settings import Settings
-from ..target import Ascend
 from .expressions import Code, is_expressible
-from .fusion import Group
-from .job import Job
-from .places import is_one
+from .fusion import FusionGroup
+from .spec import KernelSpec
 
 aten = torch.ops.aten
 
@@ -32,7 +31,7 @@ def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
     if not is_expressible(node):
         return Refusal("an operand is on another device, or of a type that the chip lacks")
     long = [axis for axis in memory_order(result) if not is_one(result.shape[axis])]
-    group = Group(node, {node: range(result.ndim)}, long[:-1], repeating=long[-1:])
+    group = FusionGroup(node, {node: range(result.ndim)}, long[:-1], repeating=long[-1:])
     adds = [near for near in (*group.members, *group.producers) if is_add(near)]
     around = [*_fusing(adds, upstream=True), *_fusing(adds, upstream=False)]
     if any(map(_reduces, around)):
@@ -41,12 +40,12 @@ def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
         return Refusal("it may be fused into a matrix product")
     if is_empty(result.shape):
         return Refusal("it is empty")
-    if not settings.force and estimate_product(result.shape) < _FEWEST_ELEMENTS:
+    if not settings.force and numel_hint(result.shape) < _FEWEST_ELEMENTS:
         return Refusal("it is too small to gain")
     if not settings.force and _leaves_work(group, around):
         return Refusal("it is fused with a neighbour that our kernel would leave out")
-    job = Job("add_tiles", chip, group.storing(Code("value")))
-    group.commit(job, result.shape, "its tiles are sized from the Unified Buffer")
+    spec = KernelSpec("add_tiles", chip, group.storing(Code("value")))
+    group.commit(spec, result.shape, "its tiles are sized from the Unified Buffer")
     return None
 
 
@@ -71,14 +70,14 @@ def _reduces(node: Node) -> bool:
     return getattr(node.target, "_opname", None) in _REDUCTIONS and not is_pointwise(node)
 
 
-def _leaves_work(group: Group, around: list[Node]) -> bool:
+def _leaves_work(group: FusionGroup, around: list[Node]) -> bool:
     """Whether a pointwise neighbour would need a pass over as much memory to itself."""
-    size = estimate_product(value(group.site).shape)
+    size = numel_hint(value(group.site).shape)
     return any(
         node not in group.members
         and node not in group.producers
         and (is_expressible(node) or torch.Tag.pointwise in getattr(node.target, "tags", ()))
         and isinstance(value(node), torch.Tensor)
-        and estimate_product(value(node).shape) >= size
+        and numel_hint(value(node).shape) >= size
         for node in around
     )

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ..nodes import DTYPES, arguments, value
-from .job import Operand, Stage
+from ..graph.nodes import DTYPES, arguments, value
+from .spec import Operand, Stage
 
 CHIP_DTYPES = tuple(dtype for dtype in DTYPES if dtype != torch.float64)
 
@@ -40,7 +40,7 @@ _OF_FLOATS = {
         "{0} / (1 + tl.exp({0} * (-1.5957691216057308 - 0.0713548162726 * {0} * {0})))",
         3,
     ),
-    # These are in `templates/npu/functions.jinja`.
+    # These are in `templates/npu/_functions.jinja`.
     "tanh": ("tanh({0})", 6),
     "expm1": ("expm1({0})", 5),
     "log1p": ("log1p({0})", 5),

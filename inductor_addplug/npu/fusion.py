@@ -13,14 +13,15 @@ from torch.utils._pytree import tree_leaves
 
 from .. import report
 from ..add import is_add
-from ..nodes import arguments, context_of, value
-from ..passes.building import call, erase_unused
+from ..graph.building import call, erase_unused
+from ..graph.nodes import arguments, context_of, value
+from ..graph.shapes import same_sizes
+from ..graph.size_nodes import as_arguments
 from . import runtime
+from .dim_maps import FLIPS, broadcast, compose, invert, source_dims
 from .expressions import Code, Value, evaluate, is_expressible
 from .gathers import Gather, read_gather, repeats_a_block
-from .job import Job, Operand, Pick, Place, Stage, axis_of, to_text
-from .places import FLIPS, broadcast, compose, invert, same_sizes, source_dims
-from .sizes import as_arguments
+from .spec import DimMap, IndexedDim, KernelSpec, Operand, Stage, axis_of, to_text
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -49,7 +50,7 @@ def _is_fusable(node: Node) -> bool:
     return is_expressible(node) or source_dims(node) is not None or read_gather(node) is not None
 
 
-class Group:
+class FusionGroup:
     """`results` are the site's own, with their places in its frame.
 
     A gather is fused only if its index varies along `scalar_axes` alone, since the chip would
@@ -59,7 +60,7 @@ class Group:
     def __init__(
         self,
         site: Node,
-        results: Mapping[Node, Place],
+        results: Mapping[Node, DimMap],
         scalar_axes: Collection[int],
         *,
         flippable: int | None = None,
@@ -68,7 +69,7 @@ class Group:
     ) -> None:
         self.site, self.scalar_axes = site, scalar_axes
         self.flippable, self.repeating = flippable, repeating
-        self.members = {node: broadcast(node, place) for node, place in results.items()}
+        self.members = {node: broadcast(node, dim_map) for node, dim_map in results.items()}
         self.last = site  # the call will stand just after it
         self.views: list[Node] = []
         if takes_consumers:
@@ -76,7 +77,7 @@ class Group:
         self.producers = self._private_producers()
         self.inputs: list[Node] = []
         self.outputs = [node for node in self.members if not self._is_private(node)]
-        self.values: dict[tuple[Code, Node, Place], Value] = {}
+        self.values: dict[tuple[Code, Node, DimMap], Value] = {}
 
     def _take_consumers(self) -> None:
         """In the graph's order. The call must come before the first user that is left outside."""
@@ -84,12 +85,12 @@ class Group:
         seen, is_pinned = set(queue), False
         while queue and len(self.members) < _MOST_NEIGHBOURS:
             node = heapq.heappop(queue)
-            place = self._place_of_consumer(node)
+            dim_map = self._dim_map_of_consumer(node)
             sources = (source for source in node.all_input_nodes if source not in self.members)
-            if place is None or (is_pinned and any(source > self.last for source in sources)):
+            if dim_map is None or (is_pinned and any(source > self.last for source in sources)):
                 is_pinned = True
                 continue
-            self.members[node] = place
+            self.members[node] = dim_map
             self.last = self.last if is_pinned else node
             for user in node.users.keys() - seen:
                 seen.add(user)
@@ -100,24 +101,24 @@ class Group:
                 del self.members[node]
                 self.views.insert(0, node)
 
-    def _place_of_consumer(self, node: Node) -> Place | None:
+    def _dim_map_of_consumer(self, node: Node) -> DimMap | None:
         if context_of(node) != context_of(self.site):
             return None
         sources = [source for source in node.all_input_nodes if source in self.members]
-        place, dims = self.members[sources[0]], source_dims(node)
+        dim_map, dims = self.members[sources[0]], source_dims(node)
         if dims is not None and node.target is not aten.expand.default:
-            if node.target in FLIPS and not self._may_flip(dims, place):
+            if node.target in FLIPS and not self._may_flip(dims, dim_map):
                 return None
-            return compose(invert(dims, value(node).ndim), place)
+            return compose(invert(dims, value(node).ndim), dim_map)
         if is_expressible(node) and all(
-            self.members[source] == place and same_sizes(value(source).shape, value(node).shape)
+            self.members[source] == dim_map and same_sizes(value(source).shape, value(node).shape)
             for source in sources
         ):
-            return place
+            return dim_map
         return None
 
-    def _may_flip(self, dims: Place, place: Place) -> bool:
-        flipped = (at for dim, at in enumerate(place) if dims[dim] != dim)
+    def _may_flip(self, dims: DimMap, dim_map: DimMap) -> bool:
+        flipped = (at for dim, at in enumerate(dim_map) if dims[dim] != dim)
         return all(at is None or axis_of(at) == self.flippable for at in flipped)
 
     def _is_private(self, node: Node) -> bool:
@@ -135,13 +136,13 @@ class Group:
                 pending |= set(node.all_input_nodes) - inside
         return found
 
-    def read(self, code: Code, argument: Any, place: Place) -> Any:
-        """The value of an argument that broadcasts to `place`. A plain number stays one."""
+    def read(self, code: Code, argument: Any, dim_map: DimMap) -> Any:
+        """The value of an argument that broadcasts to `dim_map`. A plain number stays one."""
         if not isinstance(argument, Node):
             return argument
         if not isinstance(value(argument), torch.Tensor):
             return code.load(self.operand(self._tensor_of_number(argument), ()))
-        key = code, argument, broadcast(argument, place)
+        key = code, argument, broadcast(argument, dim_map)
         if key not in self.values:
             self.values[key] = self._compute(*key)
         return self.values[key]
@@ -149,46 +150,50 @@ class Group:
     def define(self, code: Code, result: Node, known: Value) -> None:
         self.values[code, result, self.members[result]] = known
 
-    def _compute(self, code: Code, node: Node, place: Place) -> Value:
+    def _compute(self, code: Code, node: Node, dim_map: DimMap) -> Value:
         dtype = value(node).dtype
         if (number := constant_of(node)) is not None:
             return code.cast(number, dtype)
         if _is_counter(node):
-            position, given = code.load(Operand(None, dtype, place)), arguments(node)
+            position, given = code.load(Operand(None, dtype, dim_map)), arguments(node)
             if (given["start"], given["step"]) == (0, 1):
                 return position
             return code.apply("fma", dtype, position, given["step"], given["start"])
         is_ours = node in self.members or node in self.producers
         dims = source_dims(node)
-        if dims is not None and (node.target not in FLIPS or self._may_flip(dims, place)):
-            return self.read(code, node.args[0], compose(dims, place))
+        if dims is not None and (node.target not in FLIPS or self._may_flip(dims, dim_map)):
+            return self.read(code, node.args[0], compose(dims, dim_map))
         if is_ours and is_expressible(node):
-            return evaluate(code, node, lambda argument: self.read(code, argument, place))
+            return evaluate(code, node, lambda argument: self.read(code, argument, dim_map))
         gather = read_gather(node) if is_ours else None
-        gathered = gather and self._gathered(gather, place, report.op_name(node))
-        return code.load(gathered or self.operand(node, place))
+        gathered = gather and self._gathered(gather, dim_map, report.op_name(node))
+        return code.load(gathered or self.operand(node, dim_map))
 
-    def _gathered(self, gather: Gather, place: Place, op: str) -> Operand | None:
-        own = compose(gather.place, place)
-        if place and place[-1] in self.repeating and repeats_a_block(gather):
-            return replace(self._stored(gather.source, (*own[:-1], place[-1])), repeats=True)
-        indices = {dim: (index, compose(at, place)) for dim, (index, at) in gather.indices.items()}
+    def _gathered(self, gather: Gather, dim_map: DimMap, op: str) -> Operand | None:
+        own = compose(gather.dim_map, dim_map)
+        if dim_map and dim_map[-1] in self.repeating and repeats_a_block(gather):
+            return replace(self._stored(gather.source, (*own[:-1], dim_map[-1])), repeats=True)
+        indices = {
+            dim: (index, compose(at, dim_map)) for dim, (index, at) in gather.indices.items()
+        }
         axes = {axis_of(at) for _, varies in indices.values() for at in varies if at is not None}
         if not axes <= set(self.scalar_axes):
             return None
-        picks = [Pick(dim, self.operand(*i), gather.wraps, op) for dim, i in indices.items()]
-        return replace(self._stored(gather.source, own), picks=picks)
+        indexed_dims = [
+            IndexedDim(dim, self.operand(*i), gather.wraps, op) for dim, i in indices.items()
+        ]
+        return replace(self._stored(gather.source, own), indexed_dims=indexed_dims)
 
-    def operand(self, node: Node, place: Place) -> Operand:
+    def operand(self, node: Node, dim_map: DimMap) -> Operand:
         """A tensor that the call receives. Inductor might copy a view, so it gets the source."""
         while node.target not in FLIPS and (dims := source_dims(node)) is not None:
-            node, place = node.args[0], compose(dims, place)
-        return self._stored(node, place)
+            node, dim_map = node.args[0], compose(dims, dim_map)
+        return self._stored(node, dim_map)
 
-    def _stored(self, node: Node, place: Place) -> Operand:
+    def _stored(self, node: Node, dim_map: DimMap) -> Operand:
         if node not in self.inputs:
             self.inputs.append(node)
-        return Operand(f"in{self.inputs.index(node)}", value(node).dtype, place)
+        return Operand(f"in{self.inputs.index(node)}", value(node).dtype, dim_map)
 
     def _tensor_of_number(self, number: Node) -> Node:
         options = {"dtype": torch.int64, "device": self.device}
@@ -202,9 +207,9 @@ class Group:
         """Ends the stage that works out the outputs."""
         stores = []
         for number, node in enumerate(self.outputs):
-            place, dtype = self.members[node], value(node).dtype
+            dim_map, dtype = self.members[node], value(node).dtype
             stores.append(
-                (self.read(code, node, place).name, Operand(f"out{number}", dtype, place))
+                (self.read(code, node, dim_map).name, Operand(f"out{number}", dtype, dim_map))
             )
         return code.stage(stores=stores)
 
@@ -212,21 +217,23 @@ class Group:
         self.last = call(self.last.next, self.site, op, *args, **kwargs)
         return self.last
 
-    def commit(self, job: Job, extents: Sequence[Any], reason: str) -> None:
+    def commit(self, spec: KernelSpec, extents: Sequence[Any], reason: str) -> None:
         """Replaces the group by one call that makes its outputs."""
         fakes = [value(node) for node in self.outputs]
-        job = replace(job, outputs=[(fake.dtype, fake.ndim) for fake in fakes])
+        spec = replace(spec, outputs=[(fake.dtype, fake.ndim) for fake in fakes])
         layouts = [size for fake in fakes for size in (*fake.shape, *fake.stride())]
         sizes = self._sizes(extents), self._sizes(layouts)
-        op = runtime.run_indexed if job.has_indices else runtime.run
-        made = self._call(op, to_text(job), self.inputs, *sizes, self.device)
-        self._hand_over(made, range(len(fakes)), job.template, reason)
+        op = runtime.run_indexed if spec.has_indices else runtime.run
+        made = self._call(op, to_text(spec), self.inputs, *sizes, self.device)
+        self._hand_over(made, range(len(fakes)), spec.template, reason)
 
-    def commit_update(self, job: Job, extents: Sequence[Any], reason: str, table: Node) -> None:
+    def commit_update(
+        self, spec: KernelSpec, extents: Sequence[Any], reason: str, table: Node
+    ) -> None:
         """Likewise, for a call that overwrites `table`. Inductor copies it first if it must."""
-        given = {"job": to_text(job), "inputs": self.inputs, "extents": self._sizes(extents)}
+        given = {"job": to_text(spec), "inputs": self.inputs, "extents": self._sizes(extents)}
         made = self._call(auto_functionalized, runtime.update, table=table, **given)
-        self._hand_over(made, [1], job.template, reason)
+        self._hand_over(made, [1], spec.template, reason)
 
     def _sizes(self, sizes: Sequence[Any]) -> list[Any]:
         nodes = as_arguments(sizes, self.last, {self.site, *self.members, *self.views})

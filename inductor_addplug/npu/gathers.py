@@ -6,10 +6,10 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..nodes import arguments, came_from, is_broadcast, value
+from ..graph.nodes import arguments, came_from, is_broadcast, value
+from .dim_maps import broadcast
 from .expressions import CHIP_DTYPES
-from .job import ROW_BYTES, Place
-from .places import broadcast
+from .spec import ROW_BYTES, DimMap
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -18,8 +18,8 @@ class Gather(NamedTuple):
     """Places are relative to the result."""
 
     source: Node
-    place: Place
-    indices: dict[int, tuple[Node, Place]]  # by the dimension of the source
+    dim_map: DimMap
+    indices: dict[int, tuple[Node, DimMap]]  # by the dimension of the source
     wraps: bool
 
 
@@ -45,14 +45,14 @@ def read_gather(node: Node) -> Gather | None:
         return None
     after = value(source).ndim - last - 1
     end = rank if node.target is aten.gather.default else rank - after
-    place = [*range(first), *[None] * len(given), *range(rank - after, rank)]
+    dim_map = [*range(first), *[None] * len(given), *range(rank - after, rank)]
     placed = {dim: (index, _varying(index, range(end))) for dim, index in given.items()}
     wraps = not came_from(node, "index_select", "gather", "embedding")
-    return Gather(source, broadcast(source, place), placed, wraps)
+    return Gather(source, broadcast(source, dim_map), placed, wraps)
 
 
-def _varying(index: Node, place: Place) -> Place:
-    places = enumerate(broadcast(index, place))
+def _varying(index: Node, dim_map: DimMap) -> DimMap:
+    places = enumerate(broadcast(index, dim_map))
     return tuple(None if is_broadcast(index, axis) else at for axis, at in places)
 
 

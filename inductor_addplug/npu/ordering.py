@@ -22,14 +22,14 @@ def sort_entries(
         if stride := plan.sorted_by.stride(axis):
             positions = torch.arange(extent, device=device)
             rows.movedim(dim, -1).add_(positions, alpha=stride)
-    for jump in plan.sorted_by.jumps:
-        strides = [jump.indices.stride(axis) for axis in entries]
-        index = tensors[str(jump.indices.tensor)].as_strided(sizes, strides).long()
-        if jump.pick.wraps:
-            index = torch.where(index < 0, index + jump.size, index)
-        if ((index < 0) | (index >= jump.size)).any():
-            raise out_of_bounds(jump)
-        rows.add_(index, alpha=jump.stride)
+    for lookup in plan.sorted_by.indirect:
+        strides = [lookup.indices.stride(axis) for axis in entries]
+        index = tensors[str(lookup.indices.tensor)].as_strided(sizes, strides).long()
+        if lookup.indexed_dim.wraps:
+            index = torch.where(index < 0, index + lookup.size, index)
+        if ((index < 0) | (index >= lookup.size)).any():
+            raise out_of_bounds(lookup)
+        rows.add_(index, alpha=lookup.stride)
 
     dtype = torch.float32 if plan.row_count <= _EXACT_FLOATS else torch.int64
     keys, order = rows.flatten().to(dtype).sort(stable=True)

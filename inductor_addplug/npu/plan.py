@@ -1,4 +1,4 @@
-"""From a job and its sizes to launches: a pure function, which needs no device."""
+"""From a spec and its sizes to launches: a pure function, which needs no device."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,38 +7,46 @@ from typing import Any
 
 import torch
 
-from .accesses import Access, Block, Jump, Layout, dense, resolve_stage
-from .job import Job, Stage
-from .nest import Nest, arrange
-from .rendering import Launch, render
+from .accesses import Access, Block, IndirectAccess, Layout, dense, resolve_stage
+from .loop_nest import LoopNest, arrange
+from .rendering import KernelCall, render
+from .spec import KernelSpec, Stage
 
 _INT32_REACH = 2**30  # leaves room for the last tile's overhang
 
 
 @dataclass
 class Plan:
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[KernelCall] = field(default_factory=list)
     workspaces: dict[str, tuple[int, torch.dtype]] = field(default_factory=dict)
     zeroed: str | None = None
-    checks: list[Jump] = field(default_factory=list)  # the flag holds a place here, from 1
+    checks: list[IndirectAccess] = field(
+        default_factory=list
+    )  # the flag holds a dim_map here, from 1
     sorted_by: Access | None = None  # the number of each entry's row, if entries must be sorted
     row_count: int = 0
 
 
-def out_of_bounds(jump: Jump) -> IndexError:
-    return IndexError(f"{jump.pick.op}: index out of bounds for a dimension of size {jump.size}")
+def out_of_bounds(lookup: IndirectAccess) -> IndexError:
+    return IndexError(
+        f"{lookup.indexed_dim.op}: index out of bounds for a dimension of size {lookup.size}"
+    )
 
 
 class Planner:
-    def __init__(self, job: Job, extents: Sequence[int], layouts: Mapping[str, Layout]) -> None:
-        self.job, self.extents, self.layouts, self.plan = job, extents, dict(layouts), Plan()
+    def __init__(
+        self, spec: KernelSpec, extents: Sequence[int], layouts: Mapping[str, Layout]
+    ) -> None:
+        self.spec, self.extents, self.layouts, self.plan = spec, extents, dict(layouts), Plan()
         reaches = (sum(map(math.prod, zip(*layout, strict=True))) for layout in layouts.values())
-        self.is_wide = max(math.prod(self.sizes(job.walked)), 0, *reaches) > _INT32_REACH
+        self.is_wide = max(math.prod(self.sizes(spec.walked)), 0, *reaches) > _INT32_REACH
         # The axes that are not walked, from the slowest in the memory that is written.
-        self.axes = [axis for axis in range(len(extents)) if axis not in job.walked]
-        stores = self.block(job.after).stores
-        self.paces = stores[0][1].strides if stores else dict(enumerate(layouts["totals"].strides))
-        self.axes.sort(key=lambda axis: -abs(self.paces.get(axis, math.inf)))
+        self.axes = [axis for axis in range(len(extents)) if axis not in spec.walked]
+        stores = self.block(spec.after).stores
+        self.output_strides = (
+            stores[0][1].strides if stores else dict(enumerate(layouts["totals"].strides))
+        )
+        self.axes.sort(key=lambda axis: -abs(self.output_strides.get(axis, math.inf)))
 
     def sizes(self, axes: Sequence[int]) -> list[int]:
         return [self.extents[axis] for axis in axes]
@@ -46,17 +54,19 @@ class Planner:
     def block(self, stage: Stage) -> Block:
         return resolve_stage(stage, self.extents, self.layouts)
 
-    def launch(self, template: str, nest: Nest, items: int | None = None, **context: Any) -> None:
+    def launch(
+        self, template: str, nest: LoopNest, items: int | None = None, **context: Any
+    ) -> None:
         if nest.items:
             is_wide = self.is_wide or nest.items > _INT32_REACH
-            context |= {"states": self.job.states, "items": items}
-            cores = self.job.chip.cores
+            context |= {"states": self.spec.states, "items": items}
+            cores = self.spec.chip.cores
             self.plan.launches.append(
                 render(template, nest, cores, self.plan.checks, is_wide, **context)
             )
-        for jump in self.plan.checks:
-            if jump.size == 0:  # no address could stand in for a bad one
-                raise out_of_bounds(jump)
+        for lookup in self.plan.checks:
+            if lookup.size == 0:  # no address could stand in for a bad one
+                raise out_of_bounds(lookup)
 
     def workspace(
         self, name: str, dtype: torch.dtype, extents: Sequence[int], order: Sequence[int]
@@ -67,8 +77,8 @@ class Planner:
         return Access(name, dtype, dense(extents, order))
 
     def pointwise(self, block: Block) -> None:
-        nest = arrange(self.job.chip, self.extents, self.axes, [block])
+        nest = arrange(self.spec.chip, self.extents, self.axes, [block])
         self.launch("add_tiles", nest, after=block)
 
     def add(self) -> None:
-        self.pointwise(self.block(self.job.after))
+        self.pointwise(self.block(self.spec.after))

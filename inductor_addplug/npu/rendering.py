@@ -14,10 +14,10 @@ from typing import Any
 import jinja2
 import torch
 
-from .accesses import Access, Block, Jump
+from .accesses import Access, Block, IndirectAccess
 from .expressions import held_type, triton_type
-from .job import ROW_BYTES
-from .nest import Loop, Nest, is_turned
+from .loop_nest import Loop, LoopNest, is_transposed
+from .spec import ROW_BYTES
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parents[1] / "templates" / "npu"),
@@ -28,7 +28,7 @@ _TEMPLATES = jinja2.Environment(
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelCall:
     name: str
     source: str
     programs: int
@@ -39,7 +39,7 @@ class Launch:
 class _Writer:
     """What a template may call. The names of its parameters are collected as they are used."""
 
-    def __init__(self, nest: Nest, checks: list[Jump], is_wide: bool) -> None:
+    def __init__(self, nest: LoopNest, checks: list[IndirectAccess], is_wide: bool) -> None:
         self.nest, self.checks, self.is_wide = nest, checks, is_wide
         self.tensors: dict[str, None] = {}
         self.numbers: dict[str, int] = {}
@@ -72,24 +72,24 @@ class _Writer:
         for prefix, loops in (("at", self.nest.outer), ("walk", self.nest.walked)):
             for number, loop in enumerate(loops):
                 if stride := access.stride(loop.axis):
-                    pace = self.number(f"{name}_by_{prefix}{number}", stride)
-                    terms.append(f"{prefix}{number} * {pace}")
-        for number, jump in enumerate(access.jumps):
+                    step = self.number(f"{name}_by_{prefix}{number}", stride)
+                    terms.append(f"{prefix}{number} * {step}")
+        for number, lookup in enumerate(access.indirect):
             terms.append(
-                f"{name}_pick{number} * {self.number(f'{name}_by_pick{number}', jump.stride)}"
+                f"{name}_pick{number} * {self.number(f'{name}_by_pick{number}', lookup.stride)}"
             )
         return " + ".join(terms)
 
-    def _address(self, name: str, access: Access, spans: Sequence[str], more: str = "") -> str:
-        """`spans` are the tile's coordinates that the access follows, the fastest last."""
+    def _address(self, name: str, access: Access, tile_axes: Sequence[str], more: str = "") -> str:
+        """`tile_axes` are the tile's coordinates that the access follows, the fastest last."""
         terms = [access.tensor and self.tensor(access.tensor)]
         if offset := " + ".join(filter(None, [self.offset(name, access), more])):
             terms.append(f"({offset})")
-        for span, widened in zip(spans, _widened(spans), strict=True):
-            loop = self.nest.rows if span == "row" else self.nest.columns
+        for tile_axis, widened in zip(tile_axes, _widened(tile_axes), strict=True):
+            loop = self.nest.rows if tile_axis == "row" else self.nest.columns
             stride = access.stride(loop.axis) if loop and loop.extent > 1 else 1
-            is_packed = stride == 1 and span == spans[-1]
-            by = f"{name}_by_{'row' if span == 'row' else 'column'}"
+            is_packed = stride == 1 and tile_axis == tile_axes[-1]
+            by = f"{name}_by_{'row' if tile_axis == 'row' else 'column'}"
             terms.append(widened if is_packed else f"{widened} * {self.number(by, stride)}")
         return " + ".join(filter(None, terms)) or "0"
 
@@ -99,13 +99,15 @@ class _Writer:
     def _pick(self, name: str, access: Access) -> list[str]:
         """A device assertion emits nothing on Ascend, so a bad index is flagged and replaced."""
         lines = []
-        for number, jump in enumerate(access.jumps):
+        for number, lookup in enumerate(access.indirect):
             pick = f"{name}_pick{number}"
-            size = self.number(f"{pick}_count", jump.size)
-            self.checks.append(jump)
+            size = self.number(f"{pick}_count", lookup.size)
+            self.checks.append(lookup)
             code = self.number(f"{pick}_code", len(self.checks))
-            lines.append(f"{pick} = tl.load({self._address(pick, jump.indices, ())}).to(tl.int64)")
-            if jump.pick.wraps:
+            lines.append(
+                f"{pick} = tl.load({self._address(pick, lookup.indices, ())}).to(tl.int64)"
+            )
+            if lookup.indexed_dim.wraps:
                 lines.append(f"{pick} = tl.where({pick} < 0, {pick} + {size}, {pick})")
             lines += [
                 f"{pick}_bad = ({pick} < 0) | ({pick} >= {size})",
@@ -117,26 +119,26 @@ class _Writer:
 
     def load(self, name: str, access: Access, more: str = "") -> str:
         loops = {"row": self.nest.rows, "column": self.nest.columns}
-        spans = [
-            span
-            for span, loop in loops.items()
+        tile_axes = [
+            tile_axis
+            for tile_axis, loop in loops.items()
             if loop and loop.extent > 1 and access.stride(loop.axis)
         ]
         if access.tensor is None:
-            position = self._address(name, access, spans)
+            position = self._address(name, access, tile_axes)
             text = f"({position} + tl.zeros((), INDEX)).to({triton_type(access.dtype)})"
         elif access.repeats_along == self.nest.columns.axis:
-            text = self._repeated(name, access, spans[:-1])
-        elif len(spans) == 2 and is_turned(access, self.nest.rows, self.nest.columns):
-            text = f"tl.trans({self._read(name, access, spans[::-1], more)})"
+            text = self._repeated(name, access, tile_axes[:-1])
+        elif len(tile_axes) == 2 and is_transposed(access, self.nest.rows, self.nest.columns):
+            text = f"tl.trans({self._read(name, access, tile_axes[::-1], more)})"
         else:
-            text = self._read(name, access, spans, more)
-        if self.nest.rows and len(spans) == 1:
-            text += "[:, None]" if spans == ["row"] else "[None, :]"
+            text = self._read(name, access, tile_axes, more)
+        if self.nest.rows and len(tile_axes) == 1:
+            text += "[:, None]" if tile_axes == ["row"] else "[None, :]"
         return "\n".join([*self._pick(name, access), f"{name} = {text}"])
 
-    def _read(self, name: str, access: Access, spans: Sequence[str], more: str = "") -> str:
-        address, mask = self._address(name, access, spans, more), _mask(spans)
+    def _read(self, name: str, access: Access, tile_axes: Sequence[str], more: str = "") -> str:
+        address, mask = self._address(name, access, tile_axes, more), _mask(tile_axes)
         text = f"tl.load({address}, {mask})" if mask else f"tl.load({address})"
         if access.dtype == torch.bool:
             return f"({text} != 0)"
@@ -154,13 +156,13 @@ class _Writer:
         return "\n".join([*(self.load(*named) for named in block.loads), *block.lines])
 
     def _write(self, function: str, value: str, access: Access) -> str:
-        spans = ["row", "column"] if self.nest.rows else ["column"]
+        tile_axes = ["row", "column"] if self.nest.rows else ["column"]
         tile = f"tl.broadcast_to({value}, {self.tile})"
-        if is_turned(access, self.nest.rows, self.nest.columns):
-            spans, tile = spans[::-1], f"tl.trans({tile})"
-        address = self._address(str(access.tensor), access, spans)
+        if is_transposed(access, self.nest.rows, self.nest.columns):
+            tile_axes, tile = tile_axes[::-1], f"tl.trans({tile})"
+        address = self._address(str(access.tensor), access, tile_axes)
         stored = triton_type(torch.int8 if access.dtype == torch.bool else access.dtype)
-        return f"{function}({address}, {tile}.to({stored}), {_mask(spans)})"
+        return f"{function}({address}, {tile}.to({stored}), {_mask(tile_axes)})"
 
     def store(self, block: Block) -> str:
         return "\n".join(self._write("tl.store", *named) for named in block.stores)
@@ -168,39 +170,43 @@ class _Writer:
     def add_atomically(self, value: str, access: Access) -> str:
         """Under a scalar `if`: a mask that depends on data would still touch the row."""
         name = str(access.tensor)
-        bad = " | ".join(f"{name}_pick{number}_bad" for number in range(len(access.jumps)))
+        bad = " | ".join(f"{name}_pick{number}_bad" for number in range(len(access.indirect)))
         atomic = self._write("tl.atomic_add", value, access)
         return "\n".join([*self._pick(name, access), f"if ({bad}) == 0:", f"    {atomic}"])
 
 
-def _widened(spans: Sequence[str]) -> Sequence[str]:
-    return [f"{spans[0]}[:, None]", f"{spans[1]}[None, :]"] if len(spans) == 2 else spans
+def _widened(tile_axes: Sequence[str]) -> Sequence[str]:
+    return (
+        [f"{tile_axes[0]}[:, None]", f"{tile_axes[1]}[None, :]"]
+        if len(tile_axes) == 2
+        else tile_axes
+    )
 
 
-def _mask(spans: Sequence[str]) -> str:
+def _mask(tile_axes: Sequence[str]) -> str:
     """Only `coordinate < bound`: the chip would read past any other mask."""
-    masks = _widened([f"{span}_ok" for span in spans])
-    pairs = zip(spans, masks, strict=True)
-    return " & ".join(mask for span, mask in pairs if span in ("row", "column"))
+    masks = _widened([f"{tile_axis}_ok" for tile_axis in tile_axes])
+    pairs = zip(tile_axes, masks, strict=True)
+    return " & ".join(mask for tile_axis, mask in pairs if tile_axis in ("row", "column"))
 
 
 def render(
     template: str,
-    nest: Nest,
+    nest: LoopNest,
     cores: int,
-    checks: list[Jump],
+    checks: list[IndirectAccess],
     is_wide: bool,
     items: int | None = None,
     **context: Any,
-) -> Launch:
-    """`checks` gains the indices that the kernel checks; its flag is a place there, from 1."""
+) -> KernelCall:
+    """`checks` gains the indices that the kernel checks; its flag is a dim_map there, from 1."""
     writer, items = _Writer(nest, checks, is_wide), items or nest.items
     context |= {"kernel": writer, "nest": nest, "items": items, "triton_type": triton_type}
     context["steps"] = math.prod(loop.extent for loop in nest.walked)
     body = _TEMPLATES.get_template(f"{template}.py.jinja").render(context)
     name = f"addplug_{template}"
-    source = _TEMPLATES.get_template("module.jinja").render(
+    source = _TEMPLATES.get_template("_module.jinja").render(
         context, name=name, body=re.sub(r"\n( *\n)+(?= )", "\n", body)
     )
     numbers = tuple(writer.numbers.values())
-    return Launch(name, source + "\n", min(items, cores), tuple(writer.tensors), numbers)
+    return KernelCall(name, source + "\n", min(items, cores), tuple(writer.tensors), numbers)

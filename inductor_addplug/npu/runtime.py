@@ -9,50 +9,50 @@ from torch import Tensor
 from torch._inductor.codecache import PyCodeCache
 
 from .accesses import Layout
-from .job import from_text
 from .ordering import last_entries, sort_entries
 from .plan import Plan, Planner, out_of_bounds
-from .rendering import Launch
+from .rendering import KernelCall
 from .scan_plans import ScanPlanner
 from .scatter_plans import ScatterPlanner
+from .spec import from_text
 
 _PLANNERS: dict[str, tuple[type[Planner], Any]] = {
     "add_tiles": (Planner, Planner.add),
-    "row_atomics": (ScatterPlanner, ScatterPlanner.atomics),
-    "segment_sums": (ScatterPlanner, ScatterPlanner.segments),
-    "replay_rows": (ScatterPlanner, ScatterPlanner.segments),
+    "atomic_rows": (ScatterPlanner, ScatterPlanner.atomics),
+    "sorted_segments": (ScatterPlanner, ScatterPlanner.segments),
+    "serial_fetch_add": (ScatterPlanner, ScatterPlanner.segments),
     "scan_steps": (ScanPlanner, ScanPlanner.scan),
     "sum_tiles": (ScanPlanner, ScanPlanner.scan),
 }
-_job = functools.cache(from_text)
+_spec = functools.cache(from_text)
 
 
 def _allocate(
-    job: str, inputs: Sequence[Tensor], extents: Any, layouts: Sequence[Any], device: torch.device
+    spec: str, inputs: Sequence[Tensor], extents: Any, layouts: Sequence[Any], device: torch.device
 ) -> list[Tensor]:
     outputs = []
-    for dtype, rank in _job(job).outputs:
+    for dtype, rank in _spec(spec).outputs:
         sizes, strides, layouts = layouts[:rank], layouts[rank : 2 * rank], layouts[2 * rank :]
         outputs.append(torch.empty_strided(sizes, strides, dtype=dtype, device=device))
     return outputs
 
 
 def _run(
-    job: str, inputs: Sequence[Tensor], extents: Any, layouts: Sequence[int], device: torch.device
+    spec: str, inputs: Sequence[Tensor], extents: Any, layouts: Sequence[int], device: torch.device
 ) -> list[Tensor]:
-    outputs = _allocate(job, inputs, extents, layouts, device)
-    _execute(job, inputs, extents, {f"out{n}": out for n, out in enumerate(outputs)}, device)
+    outputs = _allocate(spec, inputs, extents, layouts, device)
+    _execute(spec, inputs, extents, {f"out{n}": out for n, out in enumerate(outputs)}, device)
     return outputs
 
 
-def _update(table: Tensor, job: str, inputs: Sequence[Tensor], extents: Sequence[int]) -> None:
+def _update(table: Tensor, spec: str, inputs: Sequence[Tensor], extents: Sequence[int]) -> None:
     address = table.untyped_storage().data_ptr()
     apart = [x.clone() if x.untyped_storage().data_ptr() == address else x for x in inputs]
-    _execute(job, apart, extents, {"totals": table}, table.device)
+    _execute(spec, apart, extents, {"totals": table}, table.device)
 
 
 def _execute(
-    job: str,
+    spec: str,
     inputs: Sequence[Tensor],
     extents: Sequence[int],
     written: Mapping[str, Tensor],
@@ -60,7 +60,7 @@ def _execute(
 ) -> None:
     tensors = {**written, **{f"in{number}": tensor for number, tensor in enumerate(inputs)}}
     layouts = tuple((name, Layout(t.shape, t.stride())) for name, t in tensors.items())
-    plan = _plan(job, tuple(extents), layouts)
+    plan = _plan(spec, tuple(extents), layouts)
     for name, (size, dtype) in plan.workspaces.items():
         tensors[name] = torch.empty(size, dtype=dtype, device=device)
     if plan.zeroed:
@@ -68,23 +68,23 @@ def _execute(
     if plan.checks:
         tensors["flag"] = torch.zeros(1, dtype=torch.int32, device=device)
     if plan.sorted_by:
-        tensors |= sort_entries(plan, {a: extents[a] for a in _job(job).walked}, tensors)
+        tensors |= sort_entries(plan, {a: extents[a] for a in _spec(spec).walked}, tensors)
     # Triton launches on the current card, and torch_npu 2.11 does not switch to the tensors' own.
     with torch.accelerator.device_index(device.index):
         for launch in plan.launches:
             # Triton-Ascend reads and writes bools only as bytes.
             given = (tensors[name] for name in launch.tensors)
             start(launch, [t.view(torch.int8) if t.dtype == torch.bool else t for t in given])
-    if _job(job).template == "replay_rows" and "out1" in tensors:
+    if _spec(spec).template == "serial_fetch_add" and "out1" in tensors:
         last_entries(tensors, out=tensors["out1"])
-    if plan.checks and (place := int(tensors["flag"])):
-        raise out_of_bounds(plan.checks[place - 1])
+    if plan.checks and (number := int(tensors["flag"])):
+        raise out_of_bounds(plan.checks[number - 1])
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(job: str, extents: Sequence[int], layouts: Sequence[tuple[str, Layout]]) -> Plan:
-    kind, fill_in = _PLANNERS[_job(job).template]
-    planner = kind(_job(job), extents, dict(layouts))
+def _plan(spec: str, extents: Sequence[int], layouts: Sequence[tuple[str, Layout]]) -> Plan:
+    kind, fill_in = _PLANNERS[_spec(spec).template]
+    planner = kind(_spec(spec), extents, dict(layouts))
     fill_in(planner)
     return planner.plan
 
@@ -94,7 +94,7 @@ def _kernel(name: str, source: str) -> Any:
     return getattr(PyCodeCache.load(source), name)
 
 
-def start(launch: Launch, tensors: Sequence[Tensor]) -> None:
+def start(launch: KernelCall, tensors: Sequence[Tensor]) -> None:
     _kernel(launch.name, launch.source)[(launch.programs,)](*tensors, *launch.numbers)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .accesses import Block
-from .nest import arrange, arrange_along, capacity
+from .loop_nest import arrange, arrange_along, capacity
 from .plan import Planner
 
 _NOTHING = Block()
@@ -15,14 +15,14 @@ _SHORTEST_CUT = {"scan_steps": 128, "sum_tiles": 4096}
 
 class ScanPlanner(Planner):
     def scan(self) -> None:
-        self._scan(self.extents, self.block(self.job.before), self.block(self.job.after))
+        self._scan(self.extents, self.block(self.spec.before), self.block(self.spec.after))
 
     def _scan(self, extents: Sequence[int], before: Block, after: Block) -> None:
-        job, (axis,) = self.job, self.job.walked
+        spec, (axis,) = self.spec, self.spec.walked
         length, lanes = extents[axis], math.prod(extents[lane] for lane in self.axes)
-        at_once = 16 if job.template == "sum_tiles" else capacity(job.chip, [before, after], 1)
-        wanted = job.chip.cores * at_once // lanes if lanes else 0
-        if wanted < 4 or length < _SHORTEST_CUT[job.template]:
+        at_once = 16 if spec.template == "sum_tiles" else capacity(spec.chip, [before, after], 1)
+        wanted = spec.chip.cores * at_once // lanes if lanes else 0
+        if wanted < 4 or length < _SHORTEST_CUT[spec.template]:
             self._walk(extents, self.axes, before, after)
         else:
             steps = max(length // wanted, math.isqrt(length))
@@ -36,30 +36,30 @@ class ScanPlanner(Planner):
         The head, which takes what is left over, runs first. Its last state and each chunk's total
         are scanned, and each chunk goes on from the state before it. The order is always the same.
         """
-        (axis,), chunk_axis = self.job.walked, len(extents)
+        (axis,), chunk_axis = self.spec.walked, len(extents)
         chunks = (extents[axis] - 1) // steps
-        head, pace = extents[axis] - chunks * steps, self.paces[axis]
+        head, step = extents[axis] - chunks * steps, self.output_strides[axis]
 
         def resized(size: int, *more: int) -> list[int]:
             return [*extents[:axis], size, *extents[axis + 1 :], *more]
 
         def in_order(steps_axis: int) -> list[int]:
-            return [*self.axes, steps_axis] if abs(pace) == 1 else [steps_axis, *self.axes]
+            return [*self.axes, steps_axis] if abs(step) == 1 else [steps_axis, *self.axes]
 
         def states(name: str) -> Block:
             """They lie as the result does, in order and direction, so that both can be tiled."""
             shape, stores = resized(chunks + 1), []
-            for number, dtype in enumerate(self.job.states):
+            for number, dtype in enumerate(self.spec.states):
                 unique = f"{name}{number}_{len(self.plan.workspaces)}"
                 stores.append(
                     (f"state{number}", self.workspace(unique, dtype, shape, in_order(axis)))
                 )
             block = Block(stores=stores)
-            return block if pace > 0 else block.mirrored(axis, chunks + 1)
+            return block if step > 0 else block.mirrored(axis, chunks + 1)
 
         def by_chunk(block: Block, first: int, apart: int, along: int) -> Block:
             block = block.moved(axis, first, {chunk_axis: apart, axis: along})
-            return block if pace > 0 else block.mirrored(chunk_axis, chunks)
+            return block if step > 0 else block.mirrored(chunk_axis, chunks)
 
         totals, carried = states("chunk_totals"), states("chunk_states")
         body = resized(steps, chunks), in_order(chunk_axis), by_chunk(before, head, steps, 1)
@@ -77,23 +77,23 @@ class ScanPlanner(Planner):
         carried: Block = _NOTHING,
         last: Block = _NOTHING,
     ) -> None:
-        job, (axis,) = self.job, self.job.walked
+        spec, (axis,) = self.spec, self.spec.walked
         if not extents[axis]:
             return
         context: dict[str, Any] = {"carried": carried, "last": last}
-        if job.template == "sum_tiles":
+        if spec.template == "sum_tiles":
             backwards = any(
                 a.tensor and a.stride(axis) < 0 for a in before.accesses + after.accesses
             )
             blocks = [b.mirrored(axis, extents[axis]) if backwards else b for b in (before, after)]
             lanes = [*carried.accesses, *last.accesses]
-            if nest := arrange_along(job.chip, extents, axes, blocks, axis, lanes):
+            if nest := arrange_along(spec.chip, extents, axes, blocks, axis, lanes):
                 context |= {"before": blocks[0], "after": blocks[1], "backwards": backwards}
                 self.launch("sum_tiles", nest, nest.items // nest.column_tiles, **context)
                 return
-        join = self.block(job.join)
+        join = self.block(spec.join)
         blocks = [before, after, join, carried, last]
-        nest = arrange(job.chip, extents, axes, blocks, walked=[axis], states=len(job.states))
+        nest = arrange(spec.chip, extents, axes, blocks, walked=[axis], states=len(spec.states))
         self.launch("scan_steps", nest, before=before, after=after, join=join, **context)
 
 

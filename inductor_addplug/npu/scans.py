@@ -1,4 +1,4 @@
-"""Scans. The frame is the scanned tensor's, and a flip round the scan is a backward place."""
+"""Scans. The frame is the scanned tensor's, and a flip round the scan is a backward dim_map."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,20 +12,19 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, map_arg
 
 from .. import library
-from ..inductor.sizes import is_below, memory_order
-from ..nodes import accumulator_type, arguments, value
-from ..passes import building
+from ..graph import building
+from ..graph.nodes import accumulator_type, arguments, value
+from ..graph.shapes import is_below, is_one, memory_order
+from ..hardware.targets import Ascend
 from ..passes.closures import function_of, used_closure
 from ..report import Refusal
-from ..scan import spellings
 from ..scan.problem import ScanSite
-from ..scan.spellings import COMBINES
 from ..settings import Settings
-from ..target import Ascend
+from ..sites import scan as spellings
+from ..sites.scan import COMBINES
 from .expressions import Code, Value, evaluate, is_expressible
-from .fusion import Group, constant_of
-from .job import Job, Operand, Stage, axis_of
-from .places import is_one
+from .fusion import FusionGroup, constant_of
+from .spec import KernelSpec, Operand, Stage, axis_of
 
 aten = torch.ops.aten
 
@@ -63,25 +62,25 @@ def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
     is_along = long[-1:] == [axis]
     # A tile needs the axis that is fastest in memory, and the fastest of the lanes.
     scalar_axes = set(range(len(shape))) - {*long[-1:], *[a for a in long if a != axis][-1:]}
-    group, job, is_sum = _build(site, chip, scalar_axes, flippable=axis)
-    if is_along and not _runs_one_way(job, axis):  # it could not be tiled, so the flips stay out
-        group, job, is_sum = _build(site, chip, scalar_axes, flippable=None)
+    group, spec, is_sum = _build(site, chip, scalar_axes, flippable=axis)
+    if is_along and not _runs_one_way(spec, axis):  # it could not be tiled, so the flips stay out
+        group, spec, is_sum = _build(site, chip, scalar_axes, flippable=None)
     if is_sum and is_along:
         group.commit(
-            replace(job, template="sum_tiles"), shape, "its steps are neighbours in memory"
+            replace(spec, template="sum_tiles"), shape, "its steps are neighbours in memory"
         )
     else:
-        group.commit(job, shape, "a tile of lanes takes one step at a time")
+        group.commit(spec, shape, "a tile of lanes takes one step at a time")
     return None
 
 
 def _build(
     site: ScanSite, chip: Ascend, scalar_axes: set[int], flippable: int | None
-) -> tuple[Group, Job, bool]:
+) -> tuple[FusionGroup, KernelSpec, bool]:
     node, axis, frame = site.node, site.axis, range(len(site.shape) or 1)
     is_single = isinstance(value(node), torch.Tensor)
     numbers = {node: 0} if is_single else {user: user.args[1] for user in node.users}
-    group = Group(node, dict.fromkeys(numbers, frame), scalar_axes, flippable=flippable)
+    group = FusionGroup(node, dict.fromkeys(numbers, frame), scalar_axes, flippable=flippable)
     before, between, after = Code("step"), Code("joined"), Code("value")
     values, join, is_sum = _monoid(site, lambda source: group.read(before, source, frame), before)
     states = [accumulator_type(v.dtype) for v in values]
@@ -98,7 +97,7 @@ def _build(
     for result, number in numbers.items():
         state = Value(f"state{number}", states[number])
         group.define(after, result, after.convert(state, value(result).dtype))
-    job = Job(
+    spec = KernelSpec(
         "scan_steps",
         chip,
         before=widened(before, values),
@@ -108,7 +107,7 @@ def _build(
         walked=[axis],
     )
     is_reversed = node.target is library.scan and node.args[5]
-    return group, _reversed(job, axis) if is_reversed else job, is_sum
+    return group, _reversed(spec, axis) if is_reversed else spec, is_sum
 
 
 def _monoid(site: ScanSite, read: Callable[[Any], Value], code: Code) -> tuple[State, Join, bool]:
@@ -240,19 +239,19 @@ def _spell_out_lag(node: Node) -> None:
     node.update_arg(6, False)
 
 
-def _reversed(job: Job, axis: int) -> Job:
-    def turned(operand: Operand) -> Operand:
-        place = [~at if at is not None and axis_of(at) == axis else at for at in operand.place]
-        picks = [replace(pick, index=turned(pick.index)) for pick in operand.picks]
-        return replace(operand, place=place, picks=picks)
+def _reversed(spec: KernelSpec, axis: int) -> KernelSpec:
+    def mirrored(operand: Operand) -> Operand:
+        dim_map = [~at if at is not None and axis_of(at) == axis else at for at in operand.dim_map]
+        indexed_dims = [replace(pick, index=mirrored(pick.index)) for pick in operand.indexed_dims]
+        return replace(operand, dim_map=dim_map, indexed_dims=indexed_dims)
 
-    def turn(stage: Stage) -> Stage:
-        loads, stores = ([(n, turned(o)) for n, o in own] for own in (stage.loads, stage.stores))
+    def mirror(stage: Stage) -> Stage:
+        loads, stores = ([(n, mirrored(o)) for n, o in own] for own in (stage.loads, stage.stores))
         return replace(stage, loads=loads, stores=stores)
 
-    return replace(job, before=turn(job.before), after=turn(job.after))
+    return replace(spec, before=mirror(spec.before), after=mirror(spec.after))
 
 
-def _runs_one_way(job: Job, axis: int) -> bool:
-    operands = [*job.before.loads, *job.after.loads, *job.after.stores]
-    return not {axis, ~axis} <= {at for _, one in operands if one.tensor for at in one.place}
+def _runs_one_way(spec: KernelSpec, axis: int) -> bool:
+    operands = [*spec.before.loads, *spec.after.loads, *spec.after.stores]
+    return not {axis, ~axis} <= {at for _, one in operands if one.tensor for at in one.dim_map}

@@ -1,4 +1,4 @@
-"""Scatter-adds. The frame is the axes of the output, followed by those of the entries."""
+"""Scatter-adds. The iteration_shape is the axes of the output, followed by those of the entries."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,19 +7,19 @@ import torch
 from torch.fx import Node
 
 from .. import report
-from ..inductor.sizes import estimate_product
-from ..nodes import accumulator_type, arguments, came_from, uniform_value, value
+from ..graph.nodes import accumulator_type, arguments, came_from, uniform_value, value
+from ..graph.shapes import numel_hint
+from ..hardware.targets import Ascend, must_repeat
+from ..passes.embedding_backward import RESPELLINGS
 from ..passes.inplace import may_overwrite_base
 from ..report import Refusal
-from ..scatter import spellings
 from ..scatter.problem import ScatterSite
 from ..settings import Settings
-from ..target import Ascend, must_repeat
-from .embeddings import RESPELLINGS
+from ..sites import scatter_forms as spellings
+from .dim_maps import broadcast
 from .expressions import Code, Value
-from .fusion import Group
-from .job import ROW_BYTES, Job, Operand, Pick, Stage
-from .places import broadcast
+from .fusion import FusionGroup
+from .spec import ROW_BYTES, IndexedDim, KernelSpec, Operand, Stage
 
 aten = torch.ops.aten
 
@@ -47,39 +47,39 @@ def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
 
     dtype = site.output.dtype
     is_ordered = must_repeat() and dtype.is_floating_point
-    width = estimate_product(site.shape[axis] for axis in site.column_axes)
+    width = numel_hint(site.shape[axis] for axis in site.column_axes)
     # Decomposed, `index_add` would accept a negative index.
     stock_is_wrong = dtype in _HALVES or is_ordered or came_from(node, "index_add") or site.fetches
     if width * dtype.itemsize < ROW_BYTES and not (stock_is_wrong or settings.force):
         return Refusal("its rows are narrower than the 32 bytes that the chip moves at once")
     if site.fetches:
-        template, reason = "replay_rows", "the entries of a row must run in turn"
+        template, reason = "serial_fetch_add", "the entries of a row must run in mirror"
     elif is_ordered:
-        template, reason = "segment_sums", "deterministic algorithms fix the order of each sum"
+        template, reason = "sorted_segments", "deterministic algorithms fix the order of each sum"
     elif dtype == torch.int64:
-        template, reason = "segment_sums", "the chip has no 64-bit atomics"
+        template, reason = "sorted_segments", "the chip has no 64-bit atomics"
     else:
-        template, reason = "row_atomics", "each entry is one atomic add of a row"
-    _build(site, Job(template, chip, Stage()), reason)
+        template, reason = "atomic_rows", "each entry is one atomic add of a row"
+    _build(site, KernelSpec(template, chip, Stage()), reason)
     return None
 
 
-def _build(site: ScatterSite, job: Job, reason: str) -> None:
+def _build(site: ScatterSite, spec: KernelSpec, reason: str) -> None:
     node, given, dtype = site.node, arguments(site.node), site.output.dtype
     rank, base = len(site.shape), node.args[0]
     entries = list(range(rank, rank + len(site.entry_axes)))
     columns = {site.follows[axis]: axis for axis in site.column_axes}
     axes = columns | dict(zip(site.entry_axes, entries, strict=True))
-    entering = [axes[axis] for axis in range(len(site.frame))]
-    extents = [*site.shape, *(site.frame[axis] for axis in site.entry_axes)]
+    entering = [axes[axis] for axis in range(len(site.iteration_shape))]
+    extents = [*site.shape, *(site.iteration_shape[axis] for axis in site.entry_axes)]
     wide = dtype if site.fetches else accumulator_type(dtype)
 
-    in_place = job.template == "row_atomics" and wide == dtype and _overwrites_input(node, base)
+    in_place = spec.template == "atomic_rows" and wide == dtype and _overwrites_input(node, base)
     results: dict[Node, Any] = {node: range(rank)}
     if site.fetches:  # what each entry found, and then its row's last entry
         results = {user: entering for user in sorted(node.users, key=lambda user: user.args[1])}
     alone = in_place or site.fetches
-    group = Group(node, results, [*site.rows, *entries], takes_consumers=not alone)
+    group = FusionGroup(node, results, [*site.rows, *entries], takes_consumers=not alone)
 
     before, after = Code("entry"), Code("value")
     source = next(given[name] for name in ("source", "values", "src", "value") if name in given)
@@ -88,30 +88,32 @@ def _build(site: ScatterSite, job: Job, reason: str) -> None:
         term = before.apply("mul", dtype, term, alpha)
 
     indices = [index for index in given.get("indices", [given.get("index")]) if index is not None]
-    picks = []
+    indexed_dims = []
     for index, (axis, end, _) in zip(indices, site.indices, strict=True):
         varies = broadcast(index, [at if at in entries else None for at in entering[:end]])
-        picks.append(Pick(axis, group.operand(index, varies), site.wraps, report.op_name(node)))
+        indexed_dims.append(
+            IndexedDim(axis, group.operand(index, varies), site.wraps, report.op_name(node))
+        )
     follows = [axes[site.follows[axis]] if axis in site.follows else None for axis in range(rank)]
-    job = replace(
-        job,
+    spec = replace(
+        spec,
         before=before.stage([before.convert(term, wide)]),
         states=[wide],
         walked=entries,
-        destination=Operand("totals", wide, follows, picks),
+        destination=Operand("totals", wide, follows, indexed_dims),
     )
     if in_place:
-        return group.commit_update(job, extents, reason, base)
+        return group.commit_update(spec, extents, reason, base)
 
     if site.fetches:
         found = [("state0", Operand("out0", dtype, entering))]
         stage = after.stage([group.read(after, base, range(rank))], found)
-        return group.commit(replace(job, after=stage), extents, reason)
+        return group.commit(replace(spec, after=stage), extents, reason)
     total = after.convert(Value("state0", wide), dtype)
     if uniform_value(base) != 0:
         total = after.apply("add", dtype, group.read(after, base, range(rank)), total)
     group.define(after, node, total)
-    return group.commit(replace(job, after=group.storing(after)), extents, reason)
+    return group.commit(replace(spec, after=group.storing(after)), extents, reason)
 
 
 def _overwrites_input(node: Node, base: Node) -> bool:

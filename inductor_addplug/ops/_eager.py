@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import library
 from ..backend import addplug
-from ..target import DEVICE_TYPES
+from ..hardware.targets import DEVICE_TYPES
 
 _OPTIONS = {"addplug.force": True, "addplug.disable": ""}
 # While one thread traces, torch refuses to run compiled functions in any other.

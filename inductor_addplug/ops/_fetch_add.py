@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import library
-from ..nodes import DTYPES
+from ..graph.nodes import DTYPES
 from ._checks import check_broadcasts, check_dtype, check_tensors
 from ._eager import apart_from, run
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import library
-from ..nodes import DTYPES, FLOAT_DTYPES
-from ..target import DEVICE_TYPES, interpreting
+from ..graph.nodes import DTYPES, FLOAT_DTYPES
+from ..hardware.targets import DEVICE_TYPES, interpreting
 from ._checks import check_broadcasts, check_dtype, check_shape, check_tensors, checked_dim
 from ._eager import inclusive_scan, is_transformed, needs_grad, run
 

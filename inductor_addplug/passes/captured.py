@@ -10,10 +10,10 @@ from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 
 from .. import library
+from ..graph.building import inherit_marks
+from ..hardware.targets import target_of
 from ..report import Refusal
 from ..settings import Settings
-from ..target import target_of
-from .building import inherit_marks
 
 _SCALED = ("add", "sub", "subtract", "rsub", "index_add")
 # Torch accepts NumPy's names for its arguments.

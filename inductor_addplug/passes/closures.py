@@ -3,7 +3,7 @@
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from .building import call
+from ..graph.building import call
 
 aten = torch.ops.aten
 

@@ -17,8 +17,8 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..nodes import GATHERS, arguments, fuses, is_alias, reached, uniform_value, value
-from .building import call
+from ..graph.building import call
+from ..graph.nodes import GATHERS, arguments, fuses, is_alias, reached, uniform_value, value
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

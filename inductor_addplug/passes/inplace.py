@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from ..nodes import reached, readers
+from ..graph.nodes import reached, readers
 
 aten = torch.ops.aten
 

@@ -6,8 +6,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..inductor.sizes import estimate_product
-from ..nodes import (
+from ..graph.building import call, evaluate
+from ..graph.nodes import (
     GATHERS,
     aliases,
     fuses,
@@ -20,7 +20,7 @@ from ..nodes import (
     value,
     viewed,
 )
-from .building import call, evaluate
+from ..graph.shapes import numel_hint
 
 aten = torch.ops.aten
 
@@ -92,7 +92,7 @@ def is_expanding(gather: Node) -> bool:
 
 
 def _elements(node: Node) -> int:
-    return estimate_product(value(node).shape)
+    return numel_hint(value(node).shape)
 
 
 def _is_read_by_backward(start: Node) -> bool:

@@ -9,11 +9,11 @@ import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import ops
 
+from ..hardware.tiles import Config
 from ..inductor.buffers import as_producer, emit, filled, pointwise, reader
 from ..inductor.launch import Decision, Function, Launch, Pointer, Producer, Space, dense_layout
-from ..inductor.sizes import Expr, ceil_div, product, unfold
-from ..tiles import Config
-from .monoids import Monoid, Value
+from ..inductor.sizes import Expr, ceil_div, product, unravel
+from .monoids import Monoid, ScanInput
 from .plan import CHUNK_UNIT, ScanPlan
 from .problem import ScanSite
 
@@ -33,9 +33,9 @@ class _Geometry:
         self.before, self.after = in_memory[:place], in_memory[place + 1 :]
         self.extents = product(self.before), in_memory[place], product(self.after)
 
-    def producer(self, value: Value) -> Producer:
+    def producer(self, value: ScanInput) -> Producer:
         def load(outer: Expr, step: Expr, inner: Expr) -> Any:
-            places = *unfold(outer, self.before), self._mirror(step), *unfold(inner, self.after)
+            places = *unravel(outer, self.before), self._mirror(step), *unravel(inner, self.after)
             point = dict(zip(self.site.order, places, strict=True))
             return value.load(*(point[axis] for axis in range(len(self.shape))))
 
@@ -59,7 +59,7 @@ def launch_scan(plan: ScanPlan, sites: Sequence[ScanSite], monoid: Monoid) -> li
     geometry, site, values = _Geometry(sites[0]), sites[0], monoid.values
     device, (outers, length, inners) = geometry.device, geometry.extents
 
-    def programs(config: Config) -> Expr:
+    def grid(config: Config) -> Expr:
         if plan.packed:
             return ceil_div(outers * inners, config["LANES"])
         return outers * ceil_div(inners, config["LANES"])
@@ -67,7 +67,7 @@ def launch_scan(plan: ScanPlan, sites: Sequence[ScanSite], monoid: Monoid) -> li
     launch = Launch(
         plan.template,
         configs=plan.tiles,
-        programs=programs,
+        grid=grid,
         sizes={"outers": outers, "length": length, "inners": inners, "DEPTH": plan.depth},
         options={
             "dtypes": [value.dtype for value in values],
@@ -88,38 +88,36 @@ def launch_scan(plan: ScanPlan, sites: Sequence[ScanSite], monoid: Monoid) -> li
         aligned=[length if inners == 1 else inners],
         decisions=[Decision(member.node, plan.reason) for member in sites],
     )
-    if plan.template == "row_split":
-        launch = _with_board(launch, values, device)
+    if plan.template == "lookback":
+        launch = _with_tile_status(launch, values, device)
     elif plan.template == "column_walk":
         launch = _in_chunks(launch, plan.chunks, values, device)
     return [geometry.output(result) for result in emit(launch, device)]
 
 
-def _with_board(launch: Launch, values: Sequence[Value], device: torch.device) -> Launch:
+def _with_tile_status(launch: Launch, values: Sequence[ScanInput], device: torch.device) -> Launch:
     sizes = launch.sizes
     words = [(n, half) for n, v in enumerate(values) for half in range(v.dtype.itemsize // 4)]
     slots = ceil_div(sizes["length"], min(config["STEPS"] for config in launch.configs(0)))
     cells = 1 + len(words) * sizes["outers"] * sizes["inners"] * slots
     return replace(
         launch,
-        programs=lambda config: (
-            launch.programs(config) * ceil_div(sizes["length"], config["STEPS"])
-        ),
+        grid=lambda config: launch.grid(config) * ceil_div(sizes["length"], config["STEPS"]),
         sizes={**sizes, "slots": slots},
         options={**launch.options, "words": words},
-        updates={"board": Pointer(filled(0, cells, torch.int64, device), starts_zeroed=True)},
+        updates={"tile_status": Pointer(filled(0, cells, torch.int64, device), starts_zeroed=True)},
     )
 
 
 def _in_chunks(
-    launch: Launch, chunks: int, values: Sequence[Value], device: torch.device
+    launch: Launch, chunks: int, values: Sequence[ScanInput], device: torch.device
 ) -> Launch:
     """Emits the launch that totals the chunks, if there are several. Returns the one that scans."""
-    sizes, blocks = launch.sizes, launch.programs
+    sizes, blocks = launch.sizes, launch.grid
     chunk_length = ceil_div(sizes["length"], chunks * CHUNK_UNIT) * CHUNK_UNIT
     launch = replace(
         launch,
-        programs=lambda config: chunks * sympy.Max(blocks(config), 1),
+        grid=lambda config: chunks * sympy.Max(blocks(config), 1),
         sizes={**sizes, "CHUNKS": chunks, "chunk_length": chunk_length},
     )
     if chunks == 1:

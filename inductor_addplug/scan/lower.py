@@ -12,28 +12,28 @@ from torch._ops import HigherOrderOperator
 from torch.fx import Node
 
 from .. import report
+from ..graph.nodes import ancestors, context_of, reached, value
+from ..graph.shapes import is_empty
+from ..hardware.targets import Gpu, is_batch_invariant
 from ..inductor.buffers import pointwise
-from ..inductor.sizes import is_empty
-from ..inductor.stock_scan import UnsplitScan
-from ..inductor.twins import Lowered, obstacle, retarget
-from ..nodes import ancestors, context_of, reached, value
+from ..inductor.retarget import Lowered, obstacle, retarget
 from ..passes.closures import simplify_function
-from ..passes.shifts import absorb_shifts, inline_concatenations
+from ..passes.exclusive_scans import absorb_shifts, inline_concatenations
 from ..report import Refusal
 from ..settings import Settings
-from ..target import Target, is_batch_invariant
+from ..sites.scan import EXTREMES, read
+from ..workarounds.unsplit_scan import UnsplitScan
 from .launches import launch_scan
 from .monoids import Monoid, monoid_of, side_by_side
 from .plan import ScanPlan, plan_scan
 from .problem import ScanSite, problem_of
-from .spellings import EXTREMES, read
 
 _MOST_SHARED_WORDS = 6  # beyond this, registers cost more than a launch
 # Inductor's own random numbers are pure functions of a seed.
 _SEEDED_DRAWS = (inductor_prims.lookup_seed, inductor_prims.random, inductor_prims.randint)
 
 
-def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
+def claim(nodes: Sequence[Node], target: Gpu, settings: Settings) -> None:
     taken = []
     for node in nodes:
         site = read(node)
@@ -53,7 +53,7 @@ def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
         if not site.shape or is_empty(site.shape) or str(site.shape[site.axis]) == "1":
             report.record(node, None, "there is nothing to combine, so the result is a copy")
             _retarget([site], _copy)
-        elif is_batch_invariant() and problem_of([site]).rounds:
+        elif is_batch_invariant() and problem_of([site]).order_sensitive:
             report.record(node, None, "batch_invariant is set, and our tiles follow the batch size")
             _retarget([site], _leave_to_stock)
         elif isinstance(plan := plan_scan(problem_of([site]), target, settings), Refusal):

@@ -15,11 +15,11 @@ from torch._inductor.virtualized import OpsWrapper, ops
 from torch.utils._pytree import tree_leaves
 
 from .. import library
+from ..graph.nodes import accumulator_type
 from ..inductor.buffers import reader
 from ..inductor.sizes import fits_int32
-from ..nodes import accumulator_type
+from ..sites.scan import COMBINES
 from .problem import ScanSite
-from .spellings import COMBINES
 
 State = Sequence[Any]
 
@@ -32,7 +32,7 @@ _LOG1P_SERIES = (
 
 
 @dataclass(frozen=True)
-class Value:
+class ScanInput:
     load: Callable[..., Any]  # at a point of the scanned tensor
     dtype: torch.dtype  # while running
     identity: float
@@ -41,7 +41,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Monoid:
-    values: Sequence[Value]
+    values: Sequence[ScanInput]
     combine: Callable[[State, State], State]  # the earlier state, then the later
     commutes: bool
 
@@ -72,9 +72,9 @@ def side_by_side(monoids: Sequence[Monoid]) -> Monoid:
     return Monoid(values, combine, all(monoid.commutes for monoid in monoids))
 
 
-def _value(x: Any, identity: float) -> Value:
+def _value(x: Any, identity: float) -> ScanInput:
     read, wide = reader(x), accumulator_type(x.get_dtype())
-    return Value(lambda *point: ops.to_dtype(read(*point), wide), wide, identity, x.get_dtype())
+    return ScanInput(lambda *point: ops.to_dtype(read(*point), wide), wide, identity, x.get_dtype())
 
 
 def _identity(combine: str, x: Any) -> float:
@@ -128,7 +128,9 @@ def _log_add_exp(dtype: torch.dtype, a: Any, b: Any) -> Any:
 def _extreme_and_place(x: Any, axis: int, extreme: str) -> Monoid:
     """As in eager, the later of two equals wins, and a NaN beats all but a later NaN."""
     dtype = torch.int32 if fits_int32(x.get_size()[axis : axis + 1]) else torch.int64
-    place = Value(lambda *at: ops.index_expr(at[axis] if at else 0, dtype), dtype, -1, torch.int64)
+    place = ScanInput(
+        lambda *at: ops.index_expr(at[axis] if at else 0, dtype), dtype, -1, torch.int64
+    )
     beats = ops.ge if extreme == "max" else ops.le
 
     def combine(earlier: State, later: State) -> State:
@@ -149,7 +151,7 @@ def _custom(subgraph: Any, xs: Sequence[Any], closure: Sequence[Any]) -> Monoid:
     dtypes = [x.get_dtype() for x in (*xs, *xs, *outside)]
     join = lower_pointwise_subgraph(subgraph, [InputDescriptor(dtype, device) for dtype in dtypes])
     values = [*(_value(x, 0) for x in xs), *(replace(_value(x, 0), output=None) for x in outside)]
-    present = Value(lambda *_: ops.constant(1, torch.int32), torch.int32, 0, None)
+    present = ScanInput(lambda *_: ops.constant(1, torch.int32), torch.int32, 0, None)
 
     def combine(earlier: State, later: State) -> State:
         narrowed = map(ops.to_dtype, [*earlier[:count], *later[:-1]], dtypes)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..inductor.sizes import estimate, estimate_product, memory_order
-from ..nodes import accumulator_type
+from ..graph.nodes import accumulator_type
+from ..graph.shapes import memory_order, numel_hint, size_hint
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class ScanProblem:
     words: int = 1  # 32-bit words of running state for each lane
     reads_along: bool = False  # the steps of an input are neighbours in memory
     reads_across: bool = False  # the lanes of an input are
-    rounds: bool = True  # the result depends on how the steps are grouped
+    order_sensitive: bool = True  # the result depends on how the steps are grouped
     beside_reduction: bool = False  # stock could do it in one kernel with a reduction
 
     @property
@@ -60,17 +60,17 @@ def problem_of(sites: Sequence[ScanSite]) -> ScanProblem:
     place = order.index(axis)
     inputs = [tensor for site in sites for tensor in site.inputs]
     dtypes = [tensor.dtype for site in sites for tensor in site.outputs]
-    long_axes = [a for a in order if estimate(shape[a]) > 1]
-    fastest = {a for tensor in inputs for a in long_axes if estimate(tensor.stride(a)) == 1}
+    long_axes = [a for a in order if size_hint(shape[a]) > 1]
+    fastest = {a for tensor in inputs for a in long_axes if size_hint(tensor.stride(a)) == 1}
     return ScanProblem(
-        outer=estimate_product(shape[a] for a in order[:place]),
-        length=estimate(shape[axis]),
-        inner=estimate_product(shape[a] for a in order[place + 1 :]),
+        outer=numel_hint(shape[a] for a in order[:place]),
+        length=size_hint(shape[axis]),
+        inner=numel_hint(shape[a] for a in order[place + 1 :]),
         itemsize=max(dtype.itemsize for dtype in dtypes),
         words=sum(accumulator_type(dtype).itemsize // 4 for dtype in dtypes)
         + sum(site.extra_words for site in sites),
         reads_along=axis in fastest,
         reads_across=bool(fastest - {axis}),
-        rounds=any(dtype.is_floating_point for dtype in dtypes),
+        order_sensitive=any(dtype.is_floating_point for dtype in dtypes),
         beside_reduction=any(site.beside_reduction for site in sites),
     )

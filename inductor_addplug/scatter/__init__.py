@@ -1,7 +1,7 @@
 """Scatters: `out[row(entry), column] ⊕= value(entry, column)`."""
 
-from .lookups import claim_bags, is_bag
+from ..sites.scatter_forms import is_scatter
 from .lower import claim
-from .spellings import is_scatter
+from .strategies.embedding_bag import claim_bags, is_bag
 
 __all__ = ["claim", "claim_bags", "is_bag", "is_scatter"]

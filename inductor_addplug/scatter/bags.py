@@ -7,8 +7,8 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import ops
 
+from ..graph.nodes import accumulator_type
 from ..inductor.buffers import counting, pointwise, reader, stable_sort, stored
-from ..nodes import accumulator_type
 from .problem import Tensors
 
 SUM, MEAN, MAXIMUM = range(3)

@@ -3,7 +3,7 @@
 In `x[src[e], c] * w[e]`, fetching `src` and `w` through the ordering is a chain of scattered
 reads, paid again for each block of columns. Read once and stored in sorted order they stream,
 and every layer that uses the same edges shares them. So it is with a factor for each entry and
-group of columns, such as an attention weight.
+head of columns, such as an attention weight.
 """
 
 from collections.abc import Callable, Hashable
@@ -20,10 +20,10 @@ from torch._inductor.virtualized import OpsWrapper, V, ops
 from ..inductor.buffers import pointwise, reader, stored
 from ..inductor.launch import freeze_reads
 from ..inductor.sizes import Expr, fits_int32
-from .groups import Groups
+from .heads import Heads
 
-_AXES = sympy.symbols("hoisted_entry hoisted_group hoisted_column", integer=True, nonnegative=True)
-_ENTRY, _GROUP, _COLUMN = _AXES
+_AXES = sympy.symbols("hoisted_entry hoisted_head hoisted_column", integer=True, nonnegative=True)
+_ENTRY, _HEAD, _COLUMN = _AXES
 # These have side effects, branches or several results, which steps do not model.
 _OPAQUE = ("masked", "check_bounds", "device_assert_async", "frexp", "bucketize")
 
@@ -52,13 +52,13 @@ class Hoister(DefaultHandler):
         self.arrays: dict[tuple[_Step, Expr], Callable[..., Any]] = {}
 
     def hoist(
-        self, load: Callable[[Expr, Expr], Any], entries: Expr, groups: Groups, device: torch.device
+        self, load: Callable[[Expr, Expr], Any], entries: Expr, heads: Heads, device: torch.device
     ) -> Callable[[Expr, Expr, Expr], Any] | None:
-        """The message by position, group and column in it, or None if it gathers no rows."""
-        freeze_reads(load, [entries, groups.count * groups.width])
+        """The message by position, head and column in it, or None if it gathers no rows."""
+        freeze_reads(load, [entries, heads.count * heads.width])
         try:
             with V.set_ops_handler(self):
-                root = OpsWrapper._unwrap(groups.split(load)(*_AXES))
+                root = OpsWrapper._unwrap(heads.split(load)(*_AXES))
         except _OpaqueError:
             return None
         frontier = self._frontier(root)
@@ -66,17 +66,17 @@ class Hoister(DefaultHandler):
             return None
         arrays = {}
         for step in frontier:
-            count = groups.count if _GROUP in step.axes else 1
+            count = heads.count if _HEAD in step.axes else 1
             if (step, count) not in self.arrays:
                 self.arrays[step, count] = reader(self._store(step, [entries, count], device))
             arrays[step] = self.arrays[step, count]
 
-        def message(position: Expr, group: Expr, column: Expr) -> Any:
+        def message(position: Expr, head: Expr, column: Expr) -> Any:
             known = {
-                step: _revive(step, array(position, group if _GROUP in step.axes else 0))
+                step: _revive(step, array(position, head if _HEAD in step.axes else 0))
                 for step, array in arrays.items()
             }
-            return self._replay(root, position, {_GROUP: group, _COLUMN: column}, known)
+            return self._emit(root, position, {_HEAD: head, _COLUMN: column}, known)
 
         return message
 
@@ -124,13 +124,13 @@ class Hoister(DefaultHandler):
         is_gather = step.op == "indirect_indexing"
         dtype = torch.int32 if is_gather and fits_int32([step.args[1]]) else step.dtype
 
-        def load(position: Expr, group: Expr) -> Any:
-            value = self._replay(step, position, {_GROUP: group}, {})
+        def load(position: Expr, head: Expr) -> Any:
+            value = self._emit(step, position, {_HEAD: head}, {})
             return ops.index_expr(value, dtype) if is_gather else value
 
         return stored(pointwise(load, extents, dtype, device))
 
-    def _replay(
+    def _emit(
         self, root: _Step, position: Expr, places: dict[Any, Expr], known: dict[_Step, Any]
     ) -> Any:
         def place(symbol: sympy.Symbol) -> Expr:

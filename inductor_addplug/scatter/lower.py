@@ -13,32 +13,33 @@ from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
 from .. import report
+from ..graph.nodes import context_of
+from ..graph.shapes import is_empty
+from ..hardware.targets import Gpu
 from ..inductor.buffers import stored
-from ..inductor.sizes import is_empty
-from ..inductor.twins import Lowered, obstacle, retarget
-from ..nodes import context_of
+from ..inductor.retarget import Lowered, obstacle, retarget
 from ..passes.inplace import may_overwrite_base
 from ..passes.rematerialize import fused_gathers, is_expanding
 from ..report import Refusal
 from ..settings import Settings
-from ..target import Target
-from . import atomics, fetching, segments
-from .head_sums import claim_head_sums
-from .matching import sum_by_matching
+from ..sites.scatter_forms import read
 from .operands import Operands
-from .ordering import order_by_counting, order_stably
 from .plan import ScatterPlan, plan_in_place, plan_scatters
 from .problem import ScatterSite, Tensors
-from .segments import Sorted
-from .spellings import read
+from .sort.counting import order_by_counting
+from .sort.stable import order_stably
+from .strategies import atomic, fetch_add, segmented
+from .strategies.sddmm import claim_sddmms
+from .strategies.segmented import Sorted
+from .strategies.single_launch import sum_in_one_launch
 from .tables import store_costly_tables
 
 # For each graph being lowered, the ordering of one index.
 Shared = WeakKeyDictionary[Any, Sorted]
 
 
-def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
-    groups: dict[Hashable, list[ScatterSite]] = defaultdict(list)
+def claim(nodes: Sequence[Node], target: Gpu, settings: Settings) -> None:
+    by_index: dict[Hashable, list[ScatterSite]] = defaultdict(list)
     for node in nodes:
         site = read(node)
         if isinstance(site, Refusal):
@@ -53,14 +54,14 @@ def claim(nodes: Sequence[Node], target: Target, settings: Settings) -> None:
                 f"{report.op_name(node)}: index out of bounds for a dimension of size 0"
             )
         else:
-            groups[site.destinations, context_of(node)].append(site)
+            by_index[site.destinations, context_of(node)].append(site)
 
-    taken = dict.fromkeys(site.node for sites in groups.values() for site in sites)
+    taken = dict.fromkeys(site.node for sites in by_index.values() for site in sites)
     overwriting = {node for node in taken if may_overwrite_base(node, taken)}
     gathers = list(filter(is_expanding, fused_gathers(taken)))
-    claim_head_sums(gathers, target, settings)
+    claim_sddmms(gathers, target, settings)
     store_costly_tables(gathers)
-    for sites in groups.values():
+    for sites in by_index.values():
         shared: Shared = WeakKeyDictionary()
         plans = plan_scatters([site.problem for site in sites], target, settings)
         for site, plan in zip(sites, plans, strict=True):
@@ -81,25 +82,25 @@ def _copy_base(site: ScatterSite, lowered: Lowered) -> ir.TensorBox:
 def _lower(site: ScatterSite, plan: ScatterPlan, shared: Shared, lowered: Lowered) -> Any:
     tensors = site.tensors(lowered)
     operands = Operands(site, tensors)
-    if plan.strategy == "matching":
-        return sum_by_matching(operands, plan)
+    if plan.strategy == "single_launch":
+        return sum_in_one_launch(operands, plan)
     if plan.direct or plan.touched_rows_only:
         table = stored(operands.lazy_output(operands.base), operands.layout())
         return _update(site, tensors._replace(base=table), plan)
     if plan.strategy in ("atomics", "private"):
-        return atomics.add_through_accumulators(operands, plan)
+        return atomic.add_through_accumulators(operands, plan)
 
     if V.graph not in shared:
         ordering = order_stably(operands, plan) if plan.stable else order_by_counting(operands)
         shared[V.graph] = Sorted(ordering)
     if plan.strategy == "ranks":
-        return fetching.rank_within_rows(operands, plan, shared[V.graph].ordering)
+        return fetch_add.rank_within_rows(operands, plan, shared[V.graph].ordering)
     if plan.strategy == "replay":
-        return fetching.replay_rows(operands, plan, shared[V.graph].ordering)
+        return fetch_add.serial_fetch_add(operands, plan, shared[V.graph].ordering)
     if plan.strategy == "count":
         report.record(site.node, "segment_lengths", plan.reason)
-        return segments.count_segments(operands, shared[V.graph].ordering)
-    return segments.sum_segments(operands, plan, shared[V.graph])
+        return segmented.count_segments(operands, shared[V.graph].ordering)
+    return segmented.sum_segments(operands, plan, shared[V.graph])
 
 
 def _lower_in_place(
@@ -125,8 +126,8 @@ def _update(site: ScatterSite, tensors: Tensors, plan: ScatterPlan) -> ir.Tensor
     """Scatters into the base itself."""
     operands, table = Operands(site, tensors), tensors.base
     if plan.direct:
-        return atomics.add_directly(operands, plan, table)
-    return segments.sum_segments(operands, plan, Sorted(order_stably(operands, plan)), table)
+        return atomic.add_directly(operands, plan, table)
+    return segmented.sum_segments(operands, plan, Sorted(order_stably(operands, plan)), table)
 
 
 def _is_plain_storage(tensor: ir.TensorBox) -> bool:

@@ -10,7 +10,7 @@ from torch._inductor.virtualized import V, ops
 
 from ..inductor.buffers import pointwise, reader
 from ..inductor.launch import Producer, Space, dense_layout
-from ..inductor.sizes import Digits, Expr, fold, product, unfold
+from ..inductor.sizes import Expr, MixedRadixIndex, product, ravel, unravel
 from .problem import ScatterSite, Tensors
 from .reduction import Reduction
 
@@ -20,10 +20,10 @@ class Operands:
         self.site, self.reduction = site, Reduction(site.problem)
         self.device, self.dtype = site.output.device, site.output.dtype
         self.shape = ir.convert_shape_to_inductor(site.shape)
-        self.frame = ir.convert_shape_to_inductor(site.frame)
+        self.iteration_shape = ir.convert_shape_to_inductor(site.iteration_shape)
         self.row_extents = [self.shape[axis] for axis in site.rows]
         self.column_extents = [self.shape[axis] for axis in site.columns]
-        self.entry_extents = [self.frame[axis] for axis in site.entry_axes]
+        self.entry_extents = [self.iteration_shape[axis] for axis in site.entry_axes]
         self.rows, self.width = product(self.row_extents), product(self.column_extents)
         self.entries = product(self.entry_extents)
         self._base = _broadcasting(tensors.base)
@@ -32,7 +32,7 @@ class Operands:
 
     def row(self, entry: Expr) -> Any:
         """The row that an entry goes to, or -1 if an index is out of range."""
-        point = self._frame_point(entry, 0)
+        point = self._iteration_point(entry, 0)
         zero, valid = ops.constant(0, torch.int64), ops.constant(True, torch.bool)
         places = {a: ops.index_expr(point[f], torch.int64) for a, f in self.site.follows.items()}
         for index, load in zip(self.site.indices, self._indices, strict=True):
@@ -51,7 +51,7 @@ class Operands:
         return Producer(self.row, [self.entries], torch.int64)
 
     def message(self, entry: Expr, column: Expr) -> Any:
-        return self.reduction.lift(self._source(self._frame_point(entry, column)))
+        return self.reduction.lift(self._source(self._iteration_point(entry, column)))
 
     def message_producer(self) -> Producer:
         return Producer(self.message, [self.entries, self.width], self.reduction.dtype)
@@ -60,8 +60,8 @@ class Operands:
         return self._base(self.output_point(row, column))
 
     def output_point(self, row: Expr, column: Expr) -> list[Expr]:
-        places = dict(zip(self.site.rows, unfold(row, self.row_extents), strict=True))
-        places |= zip(self.site.columns, unfold(column, self.column_extents), strict=True)
+        places = dict(zip(self.site.rows, unravel(row, self.row_extents), strict=True))
+        places |= zip(self.site.columns, unravel(column, self.column_extents), strict=True)
         return [places[axis] for axis in range(len(self.shape))]
 
     def offsets_in(self, tensor: ir.IRNode) -> Callable[[Expr, Expr], Expr]:
@@ -81,31 +81,31 @@ class Operands:
         return dense_layout(self.device, self.dtype, self.shape[:rank], self.site.order[:rank])
 
     def space(self) -> Space:
-        def digits(row: Expr, column: Expr) -> Digits:
+        def position(row: Expr, column: Expr) -> MixedRadixIndex:
             if self.site.problem.rows_contiguous:
                 return [(row, self.rows), (column, self.width)]
             point = self.output_point(row, column)
             return [(point[axis], self.shape[axis]) for axis in self.site.order]
 
-        return Space([self.rows, self.width], digits)
+        return Space([self.rows, self.width], position)
 
     def lazy_output(self, load: Callable[[Expr, Expr], Any]) -> ir.TensorBox:
         """A lazy tensor of the output's shape, from its value at each row and column."""
 
         def load_point(*point: Expr) -> Any:
             point = point or (0,)
-            row = fold([point[axis] for axis in self.site.rows], self.row_extents)
-            column = fold([point[axis] for axis in self.site.columns], self.column_extents)
+            row = ravel([point[axis] for axis in self.site.rows], self.row_extents)
+            column = ravel([point[axis] for axis in self.site.columns], self.column_extents)
             return load(row, column)
 
         return pointwise(load_point, self.shape[: self.site.output.ndim], self.dtype, self.device)
 
-    def _frame_point(self, entry: Expr, column: Expr) -> list[Expr]:
+    def _iteration_point(self, entry: Expr, column: Expr) -> list[Expr]:
         site = self.site
-        places = dict(zip(site.entry_axes, unfold(entry, self.entry_extents), strict=True))
+        places = dict(zip(site.entry_axes, unravel(entry, self.entry_extents), strict=True))
         along_columns = [site.follows[axis] for axis in site.columns]
-        places |= zip(along_columns, unfold(column, self.column_extents), strict=True)
-        return [places[axis] for axis in range(len(self.frame))]
+        places |= zip(along_columns, unravel(column, self.column_extents), strict=True)
+        return [places[axis] for axis in range(len(self.iteration_shape))]
 
 
 def _broadcasting(tensor: ir.IRNode) -> Callable[[Sequence[Expr]], Any]:

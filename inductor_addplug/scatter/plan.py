@@ -7,13 +7,13 @@ from typing import Literal
 
 import torch
 
-from ..nodes import accumulator_type
+from ..graph.nodes import accumulator_type
+from ..hardware.targets import SECTOR_BYTES, WARP, Gpu
+from ..hardware.tiles import ceil_pow2, clamp, floor_pow2
 from ..report import Refusal
 from ..settings import Settings
-from ..target import SECTOR_BYTES, WARP, Target
-from ..tiles import ceil_pow2, clamp, floor_pow2
 from .problem import ScatterProblem
-from .tiling import CACHED_BYTES, matching_tile, stays_cached
+from .tiling import CACHED_BYTES, single_launch_tile, stays_cached
 
 # Measured on an H200, in microseconds. They only rank strategies, so their ratios matter.
 _LAUNCH = 5.0  # with the host's share
@@ -37,13 +37,13 @@ _SPARSE_CELLS = 2**24  # from here on, visiting every row of a table costs more 
 
 @dataclass(frozen=True)
 class ScatterPlan:
-    strategy: Literal["segments", "count", "atomics", "private", "matching", "ranks", "replay"]
+    strategy: Literal["segments", "count", "atomics", "private", "single_launch", "ranks", "replay"]
     reason: str
-    cores: int
+    sm_count: int
     # Segments and counts.
     stable: bool = False  # entries of a row keep their order
     touched_rows_only: bool = False
-    fans: tuple[int, ...] = ()  # how many items of each level make one span of the next
+    fan_ins: tuple[int, ...] = ()  # how many items of each level make one partial of the next
     # Atomics.
     replicas: int = 1
     direct: bool = False  # they go to the result itself, not to an accumulator
@@ -65,7 +65,7 @@ class RadixPlan:
 
 
 def plan_scatters(
-    problems: Sequence[ScatterProblem], target: Target, settings: Settings
+    problems: Sequence[ScatterProblem], target: Gpu, settings: Settings
 ) -> list[ScatterPlan]:
     """One plan for each problem. They all have the same rows and entries."""
     launch = 0.0 if settings.force else _LAUNCH
@@ -85,7 +85,7 @@ def plan_in_place(
     problem: ScatterProblem,
     otherwise: ScatterPlan,
     is_input: bool,
-    target: Target,
+    target: Gpu,
     settings: Settings,
 ) -> ScatterPlan | None:
     """The plan to use if the base may be overwritten, where that is better."""
@@ -97,7 +97,7 @@ def plan_in_place(
     if _adds_directly(problem) and not _order_matters(problem, target):
         large = _is_large(problem, settings)
         tune = large and not target.deterministic
-        plan = ScatterPlan("atomics", reason, target.cores, direct=True, large=large, tune=tune)
+        plan = ScatterPlan("atomics", reason, target.sm_count, direct=True, large=large, tune=tune)
         # A new tensor is read and written once, and once more to be copied into an input.
         # Half of the first is free, since consumers would have read the table anyway.
         passes = 4 if is_input else 1
@@ -111,35 +111,35 @@ def plan_in_place(
     return None
 
 
-def plan_bags(problem: ScatterProblem, target: Target, settings: Settings) -> ScatterPlan | Refusal:
-    """With no spans: ATen does not share out a long bag either."""
+def plan_bags(problem: ScatterProblem, target: Gpu, settings: Settings) -> ScatterPlan | Refusal:
+    """With no partials: ATen does not share out a long bag either."""
     if problem.entries * problem.width < _BAG_ELEMENTS and not settings.force:
         return Refusal("it is too small to gain")
     reason = "its offsets order the entries"
-    return ScatterPlan("segments", reason, target.cores, True, tune=not target.deterministic)
+    return ScatterPlan("segments", reason, target.sm_count, True, tune=not target.deterministic)
 
 
-def _plan_touched_rows(problem: ScatterProblem, target: Target, settings: Settings) -> ScatterPlan:
+def _plan_touched_rows(problem: ScatterProblem, target: Gpu, settings: Settings) -> ScatterPlan:
     return ScatterPlan(
         "segments",
         "few entries for a large table, so only their rows are visited",
-        target.cores,
+        target.sm_count,
         stable=True,
         touched_rows_only=True,
-        fans=_span_fans(problem),
+        fan_ins=_fan_ins(problem),
         large=_is_large(problem, settings),
         tune=False,
     )
 
 
-def _plan_ordered(problem: ScatterProblem, target: Target, settings: Settings) -> ScatterPlan:
+def _plan_ordered(problem: ScatterProblem, target: Gpu, settings: Settings) -> ScatterPlan:
     stable, large = target.deterministic, _is_large(problem, settings)
     if problem.fetches:
         reason = "each entry must see those before it"
-        return ScatterPlan(problem.fetches, reason, target.cores, stable, large=large)
+        return ScatterPlan(problem.fetches, reason, target.sm_count, stable, large=large)
     if _only_counts(problem):
         reason = "it counts the entries of an ordering"
-        return ScatterPlan("count", reason, target.cores, stable, large=large)
+        return ScatterPlan("count", reason, target.sm_count, stable, large=large)
     return ScatterPlan(
         "segments",
         "the order of the sum must repeat"
@@ -147,22 +147,20 @@ def _plan_ordered(problem: ScatterProblem, target: Target, settings: Settings) -
         else "its sums are taken in stages, as in eager"
         if problem.sums_in_stages
         else "ordering the entries costs less than atomics",
-        target.cores,
+        target.sm_count,
         stable,
-        fans=_span_fans(problem),
+        fan_ins=_fan_ins(problem),
         large=large,
         tune=large and not stable,
     )
 
 
-def _plan_unordered(
-    problem: ScatterProblem, target: Target, settings: Settings
-) -> ScatterPlan | None:
+def _plan_unordered(problem: ScatterProblem, target: Gpu, settings: Settings) -> ScatterPlan | None:
     cells = problem.rows * problem.width
     if problem.fetches:
         return None
     if not settings.force and _is_tiny(problem):
-        return ScatterPlan("matching", "it is small enough for one launch", target.cores)
+        return ScatterPlan("single_launch", "it is small enough for one launch", target.sm_count)
     is_sparse = cells >= _SPARSE_CELLS and 16 * problem.entries <= problem.rows
     if is_sparse and (_order_matters(problem, target) or not _adds_directly(problem)):
         return _plan_touched_rows(problem, target, settings)
@@ -175,7 +173,7 @@ def _plan_unordered(
         if not fits or problem.entries > lanes * _PRIVATE_STEPS:
             return None
         return ScatterPlan(
-            "private", "few bins, and the sums must repeat", target.cores, replicas=lanes
+            "private", "few bins, and the sums must repeat", target.sm_count, replicas=lanes
         )
 
     large = _is_large(problem, settings)
@@ -188,7 +186,7 @@ def _plan_unordered(
     )
     tune = large and not target.deterministic
     return ScatterPlan(
-        "atomics", reason, target.cores, replicas=replicas, direct=direct, large=large, tune=tune
+        "atomics", reason, target.sm_count, replicas=replicas, direct=direct, large=large, tune=tune
     )
 
 
@@ -231,7 +229,7 @@ def _repays_accumulators(problem: ScatterProblem, plan: ScatterPlan) -> bool:
 
 def _is_tiny(problem: ScatterProblem) -> bool:
     """Matching takes rows times entries, so sizes that may grow rule it out."""
-    programs = problem.rows * -(-problem.width // matching_tile(problem)["COLUMNS"])
+    programs = problem.rows * -(-problem.width // single_launch_tile(problem)["COLUMNS"])
     is_fixed = problem.fixed_output and problem.fixed_entries
     return is_fixed and problem.entries <= _MATCHING_ENTRIES and programs <= _MATCHING_PROGRAMS
 
@@ -240,7 +238,7 @@ def _is_large(problem: ScatterProblem, settings: Settings) -> bool:
     return settings.force or problem.entries >= _LARGE_ENTRIES
 
 
-def _order_matters(problem: ScatterProblem, target: Target) -> bool:
+def _order_matters(problem: ScatterProblem, target: Gpu) -> bool:
     rounds = problem.dtype.is_floating_point and problem.combiner in ("sum", "mean")
     return target.deterministic and rounds
 
@@ -260,7 +258,7 @@ def _ordering_time(problem: ScatterProblem, launch: float) -> float:
 
 def _time(problem: ScatterProblem, plan: ScatterPlan, launch: float) -> float:
     """Beyond one reading and writing of the base."""
-    if plan.strategy == "matching" or plan.touched_rows_only:
+    if plan.strategy == "single_launch" or plan.touched_rows_only:
         return 0
     if plan.strategy in ("segments", "count"):
         return _ordering_time(problem, launch) + _segments_time(problem, launch)
@@ -279,20 +277,20 @@ def _segments_time(problem: ScatterProblem, launch: float) -> float:
         return launch
     row_bytes = problem.width * problem.dtype.itemsize
     fetched = max(row_bytes, SECTOR_BYTES * (1 if problem.rows_contiguous else problem.width))
-    launches = 1 + len(_span_fans(problem))
+    launches = 1 + len(_fan_ins(problem))
     return launches * launch + problem.entries * max(_SEGMENT_ENTRY, fetched * _BYTE)
 
 
-def _span_fans(problem: ScatterProblem) -> tuple[int, ...]:
+def _fan_ins(problem: ScatterProblem) -> tuple[int, ...]:
     """Enough levels that no row is long to sum."""
     if problem.entries > 4096 or not problem.fixed_entries:
         return 32, 64
     return (32,) if problem.entries > 64 else ()
 
 
-def lists_spans(spans: int) -> bool:
-    """Whether starting a program for every span would cost more than two further launches."""
-    return spans >= 2**15
+def lists_partial_sums(partials: int) -> bool:
+    """Whether starting a program for every partial would cost more than two further launches."""
+    return partials >= 2**15
 
 
 def counter_replicas(problem: ScatterProblem) -> int:
@@ -301,7 +299,7 @@ def counter_replicas(problem: ScatterProblem) -> int:
 
 
 def plan_radix(problem: ScatterProblem) -> RadixPlan:
-    """Digits narrow enough that a tile's keys move in runs, and not one by one."""
+    """MixedRadixIndex narrow enough that a tile's keys move in runs, and not one by one."""
     rows = problem.rows if problem.fixed_output else 4 * problem.rows  # room to grow
     bits = max((rows - 1).bit_length(), 1)
     passes = -(-bits // _DIGIT_BITS)

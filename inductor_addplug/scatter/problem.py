@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.fx import Node
 
-from ..inductor.sizes import estimate_product, is_empty, memory_order
-from ..inductor.twins import Lowered
+from ..graph.shapes import is_empty, memory_order, numel_hint
+from ..inductor.retarget import Lowered
 
 Combiner = Literal["sum", "mean", "amax", "amin"]
 Fetch = Literal["ranks", "replay"]  # what `fetch_add` wants in place of the totals
@@ -34,7 +34,7 @@ class ScatterProblem:
 
 
 class Index(NamedTuple):
-    """An index tensor. Its axes line up with those of the frame that end at `end`."""
+    """An index tensor. Its axes line up with those of the iteration_shape that end at `end`."""
 
     axis: int  # of the output
     end: int
@@ -44,21 +44,21 @@ class Index(NamedTuple):
 class Tensors(NamedTuple):
     base: Any
     indices: list[Any]
-    source: Any  # lines up with the frame's last axes
+    source: Any  # lines up with the iteration_shape's last axes
 
 
 @dataclass(frozen=True)
 class ScatterSite:
-    """A scatter node. The *frame* is the space that it iterates over, one value at each point.
+    """A scatter node. It has one value at each point of its iteration space.
 
-    Each axis of the output is either indexed or follows an axis of the frame. A following axis
+    Each axis of the output is either indexed or follows an axis of that space. A following axis
     along which no index varies is a column axis. All other axes fold into the row, and all other
-    axes of the frame into the entry.
+    axes of the iteration space into the entry.
     """
 
     node: Node
     output: torch.Tensor  # the fake tensor of the totals
-    frame: tuple[Any, ...]
+    iteration_shape: tuple[Any, ...]
     indices: tuple[Index, ...]
     follows: Mapping[int, int]
     column_axes: frozenset[int]
@@ -90,11 +90,11 @@ class ScatterSite:
     @property
     def entry_axes(self) -> list[int]:
         along_columns = {self.follows[axis] for axis in self.column_axes}
-        return [axis for axis in range(len(self.frame)) if axis not in along_columns]
+        return [axis for axis in range(len(self.iteration_shape)) if axis not in along_columns]
 
     @property
     def is_empty(self) -> bool:
-        return is_empty(self.frame)
+        return is_empty(self.iteration_shape)
 
     @property
     def destinations(self) -> Hashable:
@@ -105,22 +105,26 @@ class ScatterSite:
             (str(self.shape[a]), indexed[a] if a in indexed else entry_axes.index(self.follows[a]))
             for a in self.rows
         ]
-        return tuple(parts), tuple(str(self.frame[axis]) for axis in entry_axes), self.wraps
+        return (
+            tuple(parts),
+            tuple(str(self.iteration_shape[axis]) for axis in entry_axes),
+            self.wraps,
+        )
 
     @cached_property
     def problem(self) -> ScatterProblem:
         long_axes = [axis for axis in self.order if str(self.shape[axis]) != "1"]
         are_columns = [axis in self.column_axes for axis in long_axes]
         return ScatterProblem(
-            rows=estimate_product(self.shape[axis] for axis in self.rows),
-            entries=estimate_product(self.frame[axis] for axis in self.entry_axes),
-            width=estimate_product(self.shape[axis] for axis in self.columns),
+            rows=numel_hint(self.shape[axis] for axis in self.rows),
+            entries=numel_hint(self.iteration_shape[axis] for axis in self.entry_axes),
+            width=numel_hint(self.shape[axis] for axis in self.columns),
             dtype=self.output.dtype,
             combiner=self.combiner,
             include_self=self.include_self,
             rows_contiguous=are_columns == sorted(are_columns),
             fixed_output=all(isinstance(size, int) for size in self.shape),
-            fixed_entries=all(isinstance(size, int) for size in self.frame),
+            fixed_entries=all(isinstance(size, int) for size in self.iteration_shape),
             counts=self.counts,
             fetches=self.fetches,
             sums_in_stages=self.sums_in_stages,

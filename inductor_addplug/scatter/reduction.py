@@ -11,8 +11,8 @@ import torch
 from torch._inductor.utils import upcast_compute_type
 from torch._inductor.virtualized import ops
 
+from ..graph.nodes import accumulator_type
 from ..inductor.launch import Function
-from ..nodes import accumulator_type
 from .problem import ScatterProblem
 
 _KEY_TYPES = {torch.float32: torch.int32, torch.float64: torch.int64}

@@ -8,8 +8,8 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
-from ..inductor.sizes import estimate
-from ..inductor.twins import Lowered, obstacle, retarget
+from ..inductor.retarget import Lowered, obstacle, retarget
+from ..inductor.sizes import size_hint
 
 _CHEAP_OPERATIONS = 10
 
@@ -36,11 +36,11 @@ def _is_costly(table: Any) -> bool:
         lazy = lazy.data
     if not isinstance(lazy, ir.Pointwise):
         return False
-    elements = estimate(lazy.get_numel())
+    elements = size_hint(lazy.get_numel())
     loaded = sum(
         V.graph.get_dtype(read.name).itemsize
         for read in lazy.get_reads()
-        if 2 * estimate(read.get_numel()) >= elements
+        if 2 * size_hint(read.get_numel()) >= elements
     )
     is_long = lazy.inner_fn_opcount().num_ops > _CHEAP_OPERATIONS
     return bool(loaded > lazy.get_dtype().itemsize or is_long)

@@ -1,9 +1,9 @@
 """The tiles of each scatter template. Pure, like the plans."""
 
-from ..nodes import accumulator_type
+from ..graph.nodes import accumulator_type
+from ..hardware.targets import SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
+from ..hardware.tiles import Config, candidates, ceil_pow2, clamp
 from ..settings import Settings
-from ..target import SECTOR_BYTES, VECTOR_BYTES, WARP, Target
-from ..tiles import Config, candidates, ceil_pow2, clamp
 from .problem import ScatterProblem
 
 CACHED_BYTES = 22 * 2**20  # what stays in L2 beside a stream
@@ -15,7 +15,7 @@ def stays_cached(problem: ScatterProblem) -> bool:
 
 
 def segment_tiles(width: int, itemsize: int, gathers: bool, tune: bool) -> list[Config]:
-    """A group of lanes sums one row, sixteen bytes a lane.
+    """A head of threads sums one row, sixteen bytes a lane.
 
     Where rows are gathered from a table, one cache line of columns at a time keeps that slice
     of the table in L2. Where each row is read once, long runs suit DRAM.
@@ -24,8 +24,8 @@ def segment_tiles(width: int, itemsize: int, gathers: bool, tune: bool) -> list[
 
     def tile(row_bytes: int, warps: int) -> Config:
         columns = min(ceil_pow2(width), row_bytes // itemsize, WARP * 16)
-        lanes = max(columns // min(vector, width & -width), 1)
-        return {"ROWS": max(warps * WARP // lanes, 1), "COLUMNS": columns, "num_warps": warps}
+        threads = max(columns // min(vector, width & -width), 1)
+        return {"ROWS": max(warps * WARP // threads, 1), "COLUMNS": columns, "num_warps": warps}
 
     if gathers:
         shapes = [(_LINE_BYTES, 1), (2 * _LINE_BYTES, 1), (4 * _LINE_BYTES, 2)]
@@ -34,31 +34,31 @@ def segment_tiles(width: int, itemsize: int, gathers: bool, tune: bool) -> list[
     return candidates([tile(*shape) for shape in shapes], tune)
 
 
-def head_sum_tiles(
-    entries: int, heads: int, width: int, itemsize: int, target: Target, settings: Settings
+def sddmm_tiles(
+    entries: int, heads: int, width: int, itemsize: int, target: Gpu, settings: Settings
 ) -> list[Config]:
     """None where stock's reduction does as well: with one head, or tables that stay cached."""
     is_large = settings.force or entries * heads * width >= 2**26
     if not is_large or heads < 2 or not SECTOR_BYTES <= width * itemsize <= 8 * _LINE_BYTES:
         return []
 
-    def tile(row_bytes: int, rows_a_lane: int, warps: int) -> Config:
-        # Few lanes to a row make its sum take few shuffles.
+    def tile(row_bytes: int, rows_a_thread: int, warps: int) -> Config:
+        # Few threads to a row make its sum take few shuffles.
         columns = min(ceil_pow2(width), row_bytes // itemsize)
-        lanes = max(columns // min(VECTOR_BYTES // itemsize, width & -width), 1)
-        rows = rows_a_lane * max(warps * WARP // lanes, 1)
+        threads = max(columns // min(VECTOR_BYTES // itemsize, width & -width), 1)
+        rows = rows_a_thread * max(warps * WARP // threads, 1)
         return {"ROWS": rows, "COLUMNS": columns, "num_warps": warps}
 
     tiles = [tile(_LINE_BYTES, 2, 4), tile(_LINE_BYTES // 2, 1, 4), tile(_LINE_BYTES, 4, 2)]
     return candidates(tiles, not target.deterministic)
 
 
-def upper_span_tile(width: int) -> Config:
-    """Spans of spans are few, so narrow tiles spread them over more programs."""
+def upper_level_tile(width: int) -> Config:
+    """PartialSums of partials are few, so narrow tiles spread them over more programs."""
     return segment_tiles(min(width, WARP), 4, gathers=True, tune=False)[0]
 
 
-def matching_tile(problem: ScatterProblem) -> Config:
+def single_launch_tile(problem: ScatterProblem) -> Config:
     entries = max(ceil_pow2(problem.entries), 2)  # Triton 3.6 cannot compile a scan of one element
     columns = min(ceil_pow2(problem.width), 256)
     return {"ENTRIES": entries, "BATCH": min(entries, 16), "COLUMNS": columns, "num_warps": 4}

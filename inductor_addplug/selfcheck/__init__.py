@@ -1,5 +1,1 @@
 """`python -m inductor_addplug check`: whether the kernels are right on this machine's device."""
-
-from .running import run
-
-__all__ = ["run"]

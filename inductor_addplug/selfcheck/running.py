@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from .. import report
 from ..backend import addplug
+from ..hardware.targets import Ascend, target_of
 from ..settings import read_settings
-from ..target import Ascend, target_of
 from .cases import CASES, Case, Maker
 
 _PACKAGES = ("inductor-addplug", "torch", "triton", "torch-npu", "triton-ascend")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import toolchain
 import torch
-from harness import FORCE, plugged
+from support.harness import FORCE, plugged
 from torch.utils._pytree import tree_leaves
 
 from inductor_addplug.npu import runtime

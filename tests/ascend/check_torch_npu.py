@@ -9,17 +9,17 @@ from pathlib import Path
 import pytest
 from toolchain import HOME, MODELS
 
-from inductor_addplug.target import ASCENDS
+from inductor_addplug.hardware.targets import ASCENDS
 
 pytestmark = pytest.mark.parametrize("release", ["oldest", "newest"])
 
 OURS = {
-    "propagate": ["index_add", "row_atomics", "_npu_dtype_cast", "gelu", "index", "mul"],
+    "propagate": ["index_add", "atomic_rows", "_npu_dtype_cast", "gelu", "index", "mul"],
     "int64 cumsum": ["cumsum", "sum_tiles"],
     "reverse scan": ["cumsum", "sum_tiles", "flip", "mul", "relu"],
     "function scan": ["associative_scan", "scan_steps"],
-    "embedding backward": ["embedding_dense_backward", "row_atomics"],
-    "in place": ["index_add", "row_atomics"],
+    "embedding backward": ["embedding_dense_backward", "atomic_rows"],
+    "in place": ["index_add", "atomic_rows"],
     "row add": ["add", "add_tiles", "tanh"],
     "block add": ["add", "add_tiles", "index"],
     "after a reset": ["cumsum", "sum_tiles"],

@@ -22,8 +22,12 @@ import torch_npu  # noqa: E402
 from torch._inductor.graph import GraphLowering  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 
-from inductor_addplug import interpreter, ops, report  # noqa: E402
-from inductor_addplug.target import target_of  # noqa: E402
+from inductor_addplug import (  # noqa: E402
+    ops,
+    report,
+)
+from inductor_addplug.hardware.targets import target_of  # noqa: E402
+from inductor_addplug.workarounds import interpreter  # noqa: E402
 
 CPU = torch.device("cpu")
 aten = torch.ops.aten

@@ -1,0 +1,75 @@
+"""Adding nodes to a graph whose nodes all carry fake values."""
+
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._inductor.virtualized import V
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.fx import Node, map_arg
+
+from .nodes import is_alias, is_layout_read, reached, reads_layout, value
+from .shapes import memory_order
+
+# These marks describe one node's own value. A new node inherits all others: its place in the
+# source, its stream, and its side of the partition.
+_OWN_MARKS = {
+    *("val", "tensor_meta", "example_value", "unbacked_bindings", "eager_input_vals"),
+    *("inductor_realize_to_strides", "addplug"),
+}
+
+
+def call(place: Node, like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+    """A new node just before `place`, with the marks of `like`."""
+    with place.graph.inserting_before(place):
+        node = place.graph.call_function(op, args, kwargs)
+    inherit_marks(node, like)
+    evaluate(node)
+    return node
+
+
+def evaluate(node: Node) -> None:
+    """Gives the node the fake value that follows from its arguments."""
+    with V.fake_mode, enable_python_dispatcher():
+        node.meta["val"] = node.target(*map_arg(node.args, value), **map_arg(node.kwargs, value))
+
+
+def inherit_marks(node: Node, like: Node) -> None:
+    node.meta |= {key: mark for key, mark in like.meta.items() if key not in _OWN_MARKS}
+
+
+def replace(old: Node, new: Node) -> None:
+    if is_layout_read(old):
+        # If `new` stayed lazy, Inductor would give `as_strided` a compact copy of the view.
+        new.meta["inductor_realize_to_strides"] = True
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+
+
+def can_replace(old: Node, new: Node) -> bool:
+    """Whether nothing could tell `old` from `new`, a dense tensor with the same values."""
+    if memory_order(value(old)) != memory_order(value(new)):
+        return False  # Every later result would follow the new order.
+
+    def has_gaps(node: Node) -> bool:
+        fake = node.meta.get("val")
+        return is_alias(node) or (
+            isinstance(fake, torch.Tensor) and not is_non_overlapping_and_dense_or_false(fake)
+        )
+
+    # The strides of these nodes, or the memory round them, would change.
+    changed = reached(filter(has_gaps, [old]), lambda node: filter(has_gaps, node.users))
+    users = (user for node in changed for user in node.users)
+    return not any(user.op == "output" or reads_layout(user) for user in users)
+
+
+def erase_unused(pending: set[Node]) -> list[Node]:
+    """Erases these nodes, and those that only they needed."""
+    erased = []
+    while pending:
+        pending.remove(node := max(pending))
+        if not node.users and node.op != "placeholder" and not node.is_impure():
+            pending.update(node.all_input_nodes)
+            node.graph.erase_node(node)
+            erased.append(node)
+    return erased[::-1]

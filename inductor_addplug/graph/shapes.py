@@ -1,0 +1,71 @@
+"""The sizes and strides of fake tensors, which may be symbolic."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import (
+    StrictMinMaxConstraint,
+    free_symbols,
+    guard_or_false,
+    statically_known_true,
+)
+
+UNKNOWN_SIZE = 2**18  # Plans assume this of a size that depends on data.
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """The value at this compilation. It may steer speed, never correctness."""
+    if isinstance(size, int):
+        return size
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    return int(min(size.node.shape_env.bound_sympy(size.node.expr).upper, UNKNOWN_SIZE))
+
+
+def numel_hint(sizes: Iterable[Any]) -> int:
+    return math.prod(map(size_hint, sizes))
+
+
+def is_one(size: Any) -> bool:
+    return statically_known_true(size == 1)
+
+
+def same_sizes(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    pairs = zip(ours, theirs, strict=False)
+    return len(ours) == len(theirs) and all(statically_known_true(a == b) for a, b in pairs)
+
+
+def is_empty(sizes: Iterable[Any]) -> bool:
+    return any(statically_known_true(size == 0) for size in sizes)
+
+
+def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The tensor's axes, from the largest stride to the smallest."""
+
+    def pace(axis: int) -> tuple[int, bool]:
+        return -size_hint(tensor.stride(axis)), statically_known_true(tensor.size(axis) == 1)
+
+    return tuple(sorted(range(tensor.ndim), key=pace))
+
+
+def is_below(size: Any, limit: int) -> bool:
+    """Whether it is so at every call, if need be thanks to a new guard."""
+    may_guard = not free_symbols(size) & bounded_symbols()
+    return bool((guard_or_false if may_guard else statically_known_true)(size < limit))
+
+
+def bounded_symbols() -> set[sympy.Symbol]:
+    """Sizes marked with `mark_dynamic(min=, max=)`. Dynamo rejects any guard that narrows one."""
+    context = torch._guards.TracingContext.try_get()
+    shape_env = context and context.fake_mode and context.fake_mode.shape_env
+    symbols = set()
+    for tracked in (shape_env and shape_env.tracked_fakes) or ():
+        for axis, constraint in enumerate(
+            getattr(tracked.symbolic_context, "constraint_sizes", ())
+        ):
+            if isinstance(constraint, StrictMinMaxConstraint):
+                symbols |= free_symbols(tracked.fake.size(axis))
+    return symbols

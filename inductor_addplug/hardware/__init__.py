@@ -1,0 +1,1 @@
+"""Devices as data: what a plan may know about one, and what work costs on it."""

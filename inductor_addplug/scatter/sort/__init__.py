@@ -1,0 +1,1 @@
+"""Sorting a scatter's entries by the row that they go to."""

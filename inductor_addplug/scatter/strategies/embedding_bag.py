@@ -1,0 +1,140 @@
+"""The forward of `embedding_bag`: sorted segments, whose ordering the offsets give for nothing."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import ops
+from torch.fx import Node
+
+from ... import report
+from ...graph.nodes import FLOAT_DTYPES, arguments, value
+from ...graph.shapes import is_empty
+from ...hardware.targets import Gpu
+from ...inductor.buffers import counting, pointwise, reader
+from ...inductor.retarget import Lowered, obstacle, retarget
+from ...inductor.sizes import Expr
+from ...report import Refusal
+from ...settings import Settings
+from .. import bags
+from ..operands import Operands
+from ..plan import ScatterPlan, plan_bags
+from ..problem import Index, ScatterSite, Tensors
+from ..sort.ordering import Ordering
+from .segmented import Sorted, sum_segments
+
+aten = torch.ops.aten
+
+
+def is_bag(node: Node) -> bool:
+    return node.target in (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+
+
+def claim_bags(nodes: Sequence[Node], target: Gpu, settings: Settings) -> None:
+    for node in nodes:
+        site = _read(node)
+        if isinstance(site, Refusal):
+            report.record(node, None, site.reason)
+        elif refusal := obstacle(node):
+            report.record(node, None, refusal.reason)
+        elif isinstance(plan := plan_bags(site.problem, target, settings), Refusal):
+            report.record(node, None, plan.reason)
+        else:
+            retarget(node, functools.partial(_lower, site, plan, arguments(node)))
+
+
+def _read(node: Node) -> ScatterSite | Refusal:
+    given, output = arguments(node), value(node)[0]
+    table, indices = value(given["weight"]), value(given["indices"])
+    if given["mode"] == bags.MAXIMUM or given["padding_idx"] >= 0:
+        return Refusal("only sums and means with no padding_idx are supported")
+    if output.dtype not in FLOAT_DTYPES or indices.ndim != 1:
+        return Refusal(f"{output.dtype} rows with {indices.ndim}-D indices are not supported")
+    if is_empty([*table.shape, *indices.shape, *output.shape]):
+        return Refusal("it is empty")
+    return ScatterSite(
+        node,
+        output,
+        iteration_shape=(indices.shape[0], output.shape[1]),
+        indices=(Index(0, 1, node),),
+        follows={1: 1},
+        column_axes=frozenset({1}),
+        tensors=lambda lowered: _tensors(lowered(given)),
+        base=None,
+        combiner="mean" if given["mode"] == bags.MEAN else "sum",
+        include_self=False,
+    )
+
+
+def _tensors(given: Mapping[str, Any]) -> Tensors:
+    table, indices, weights = given["weight"], given["indices"], given["per_sample_weights"]
+    (rows, width), (lookups,) = table.get_size(), indices.get_size()
+    dtype, device = table.get_dtype(), table.get_device()
+    read_table, read_index = reader(table), reader(indices)
+    read_weight = None if weights is None else reader(weights)
+
+    def load(lookup: Expr, column: Expr) -> Any:
+        row = read_table(ops.indirect_indexing(read_index(lookup), rows, wrap_neg=False), column)
+        return ops.mul(row, read_weight(lookup)) if read_weight else row
+
+    zero = lowering.full([], 0, dtype=dtype, device=device)
+    source = pointwise(load, [lookups, width], dtype, device)
+    return Tensors(zero, [bags.bag_of_each_lookup(indices, _offsets(given))], source)
+
+
+def _offsets(given: Mapping[str, Any]) -> Any:
+    """On CUDA, eager ignores the last offset, and ends the last bag where the lookups end."""
+    offsets = given["offsets"]
+    if given["include_last_offset"] and offsets.get_device().type == "cuda":
+        return lowering.slice_(offsets, 0, 0, offsets.get_size()[0] - 1, clamp=False)
+    return offsets
+
+
+def _lower(site: ScatterSite, plan: ScatterPlan, given: Any, lowered: Lowered) -> Sequence[Any]:
+    tensors, offsets = site.tensors(lowered), _offsets(lowered(given))
+    operands, (_, *extras) = Operands(site, tensors), value(site.node)
+    lookups, device = operands.entries, operands.device
+    begin = _boundaries(offsets, lookups)
+
+    def length(bag: Expr) -> Any:
+        first, end = begin(bag), begin(bag + 1)
+        zero, last = ops.constant(0, torch.int64), ops.index_expr(lookups, torch.int64)
+        is_later = ops.gt(ops.index_expr(bag, torch.int64), zero)
+        checks = [
+            ops.where(is_later, ops.ge(first, zero), ops.eq(first, zero)),
+            ops.le(first, end),
+            ops.le(end, last),
+        ]
+        ops.device_assert_async(
+            functools.reduce(ops.logical_and, checks),
+            "embedding_bag: the offsets must start at 0, ascend, and lie within the indices",
+        )
+        return ops.sub(end, first)
+
+    ordering = Ordering(counting(lookups, device), operands.rows, begin, length)
+    sums = sum_segments(operands, plan, Sorted(ordering))
+
+    # What ATen's backward wants to know. Each device has its own shapes for these.
+    loads = reader(tensors.indices[0]), length, lambda _: ops.constant(0, torch.int64)
+    return [sums, *map(_shaped_like, extras, loads)]
+
+
+def _boundaries(offsets: Any, lookups: Expr) -> Callable[[Expr], Any]:
+    """Where each bag begins, and after the last, where the lookups end."""
+    read, (count,) = reader(offsets), offsets.get_size()
+
+    def begin(bag: Expr) -> Any:
+        is_given = ops.lt(ops.index_expr(bag, torch.int64), ops.index_expr(count, torch.int64))
+        given = ops.masked(is_given, lambda: ops.to_dtype(read(bag), torch.int64), 0)
+        return ops.where(is_given, given, ops.index_expr(lookups, torch.int64))
+
+    return begin
+
+
+def _shaped_like(fake: torch.Tensor, load: Callable[[Expr], Any]) -> Any:
+    extents = ir.convert_shape_to_inductor(fake.shape)
+    return pointwise(
+        lambda at: ops.to_dtype(load(at), fake.dtype), extents, fake.dtype, fake.device
+    )

@@ -1,0 +1,87 @@
+"""Sums over each head of rows that a scatter gathers too: the gradient of attention weights."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch._inductor import ir
+from torch._inductor.virtualized import V, ops
+from torch.fx import Node
+
+from ...graph.nodes import (
+    FLOAT_DTYPES,
+    accumulator_type,
+    arguments,
+    context_of,
+    fuses,
+    reached,
+    value,
+)
+from ...graph.shapes import size_hint
+from ...hardware.targets import Gpu
+from ...hardware.tiles import Config
+from ...inductor.buffers import by_row, emit, pointwise, reader
+from ...inductor.launch import Decision, Launch, Producer, dense_layout
+from ...inductor.retarget import Lowered, obstacle, retarget
+from ...inductor.sizes import Expr, ceil_div, unravel
+from ...settings import Settings
+from ..heads import Heads
+from ..hoisting import Hoister
+from ..tiling import sddmm_tiles
+
+# For each graph being lowered, the indices already checked and narrowed, by length and stream.
+Hoisters = WeakKeyDictionary[Any, dict[Any, Hoister]]
+
+
+def claim_sddmms(gathers: Iterable[Node], target: Gpu, settings: Settings) -> None:
+    hoisters: Hoisters = WeakKeyDictionary()
+    for node in list(_sums_of(gathers)):
+        terms = value(node.args[0])
+        entries, heads, width = terms.shape
+        is_float = terms.dtype in FLOAT_DTYPES and value(node).dtype in FLOAT_DTYPES
+        if is_float and isinstance(heads, int) and isinstance(width, int) and not obstacle(node):
+            shape = size_hint(entries), heads, width
+            if tiles := sddmm_tiles(*shape, terms.dtype.itemsize, target, settings):
+                retarget(node, functools.partial(_lower, node, node.args[0], tiles, hoisters))
+
+
+def _sums_of(gathers: Iterable[Node]) -> Iterator[Node]:
+    """Sums along the last of three axes, into which the gathers fuse."""
+    for source in reached(gathers, lambda node: filter(fuses, node.users)):
+        for node in source.users:
+            is_sum = node.target is torch.ops.aten.sum.dim_IntList and value(source).ndim == 3
+            if is_sum and arguments(node)["dim"] in ([2], [-1]):
+                yield node
+
+
+def _lower(
+    node: Node, source: Node, tiles: list[Config], hoisters: Hoisters, lowered: Lowered
+) -> ir.TensorBox:
+    terms, result = lowered(source), value(node)
+    (entries, count, width), device = terms.get_size(), result.device
+    heads, read, dtype = Heads(count, width), reader(terms), accumulator_type(result.dtype)
+
+    def term(entry: Expr, column: Expr) -> Any:
+        return ops.to_dtype(read(entry, *unravel(column, [count, width])), dtype)
+
+    hoister = hoisters.setdefault(V.graph, defaultdict(Hoister))[entries, context_of(node)]
+    hoisted = hoister.hoist(term, entries, heads, device) or heads.split(term)
+    launch = Launch(
+        "sddmm",
+        configs=lambda _: tiles,
+        grid=lambda tile: count * ceil_div(entries, tile["ROWS"]),
+        sizes={"entries": entries, "head_width": width},
+        producers={"term": Producer(hoisted, [entries, count, width], dtype)},
+        arrays={"sums": dense_layout(device, dtype, [count * entries])},
+        decisions=[Decision(node, "it shares its gather with a scatter")],
+    )
+    total = by_row(emit(launch, device)[0], entries)
+    return pointwise(
+        lambda entry, head, *_: ops.to_dtype(total(head, entry), result.dtype),
+        ir.convert_shape_to_inductor(result.shape),
+        result.dtype,
+        device,
+    )

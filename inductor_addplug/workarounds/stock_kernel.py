@@ -1,0 +1,50 @@
+"""Stock's Triton kernel, with its known faults corrected."""
+
+from typing import Any
+
+import torch
+from torch._inductor.codegen.triton import TritonKernel, TritonKernelOverrides
+from torch._inductor.ops_handler import WrapperHandler
+from torch._inductor.utils import Placeholder
+from torch._inductor.virtualized import OpsWrapper, V, ops
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from .lane_overflow import guard
+
+
+class _Overrides(TritonKernelOverrides):
+    @staticmethod
+    def masked(mask: Any, body: Any, other: Any) -> Any:
+        """Torch 2.11 leaves the mask to a load, even one that fusion has replaced by its value."""
+        value = TritonKernelOverrides.masked(mask, body, other)
+        (result,) = body.graph.output_node().args
+        if result.target == "load" and result.args[1] in V.kernel.cse.store_cache:
+            value = ops.where(mask, value, ops.constant(other, value.dtype))
+        return OpsWrapper._unwrap(value)
+
+
+class _WideIndices(WrapperHandler):
+    def indirect_indexing(self, index: Any, *args: Any, **kwargs: Any) -> Any:
+        """Stock multiplies an int32 index by its stride in 32 bits, even in a 64-bit kernel."""
+        if V.kernel.get_index_dtype_as_torch_dtype() == torch.int64 and index.dtype != torch.int64:
+            index = self._inner.to_dtype(index, torch.int64)
+        return self._inner.indirect_indexing(index, *args, **kwargs)
+
+
+class StockKernel(TritonKernel):
+    """Our lowerings lead stock to kernels that it would not have made, and so to its faults."""
+
+    overrides = _Overrides
+
+    def __enter__(self) -> Any:
+        super().__enter__()
+        self.exit_stack.enter_context(V.set_ops_handler(_WideIndices(V.get_ops_handler())))
+        return self
+
+    def codegen_kernel(self, name: str | None = None) -> str:
+        call = f"guard({name or Placeholder.KERNEL_NAME})"
+        return f"{super().codegen_kernel(name)}\nfrom {guard.__module__} import guard\n{call}\n"
+
+    def _has_constant_mask(self, tree: Any) -> bool:
+        """Torch 2.11 leaves a reduction of at most one element unmasked, though it may be empty."""
+        return not free_unbacked_symbols(tree.numel) and super()._has_constant_mask(tree)

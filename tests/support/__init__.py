@@ -1,0 +1,1 @@
+"""What the tests share: harnesses, generators, fake devices, and scripts that they run."""

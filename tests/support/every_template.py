@@ -1,0 +1,90 @@
+"""Ragged calls that between them run every GPU template. `test_sanitizer.py` runs this file."""
+
+import sys
+
+import torch
+
+from inductor_addplug import ops
+from support.harness import FORCE, check, picks, rand, skewed
+
+
+def whole(*shape, dtype=torch.float32):
+    """Small integers, so that any order of a sum gives one result."""
+    return (picks(5, *shape) - 2).to(dtype)
+
+
+def propagate(x, src, dst, weight):
+    return torch.zeros_like(x).index_add(0, dst, x[src] * weight[:, None]).relu()
+
+
+def graph(nodes, edges, width, dtype=torch.float32):
+    return whole(nodes, width, dtype=dtype), picks(nodes, edges), skewed(nodes, edges), whole(edges)
+
+
+def attend(x, src, dst, weight):
+    return torch.zeros_like(x).index_add(0, dst, x[src] * weight[:, :, None])
+
+
+def heads(nodes, edges, count, width):
+    return whole(nodes, count, width), picks(nodes, edges), picks(nodes, edges), whole(edges, count)
+
+
+def add_rows(table, index, rows):
+    return table.index_add_(0, index, rows)
+
+
+def scans(dim):
+    return lambda x: (x.cumsum(dim) + 1, *x.cummax(dim), x.flip(dim).cumsum(dim).flip(dim))
+
+
+def fetch(value):
+    return lambda target, index, values: ops.fetch_add(target, index, value or values)
+
+
+def case(template, fn, make, deterministic=False, options=FORCE, **kwargs):
+    def run():
+        torch.compiler.reset()
+        torch.use_deterministic_algorithms(deterministic, warn_only=True)
+        every_config = {**options, "autotune_local_cache": False}
+        return check(fn, *make(), runs=template, options=every_config, **kwargs).templates
+
+    return run
+
+
+CASES = [
+    case("flat_tiles", torch.add, lambda: (rand(37, 4099, dtype=torch.bfloat16), rand(37, 1))),
+    case("row_tiles", torch.add, lambda: (rand(3, 131, 77), rand(3, 77, 131).mT), dynamic=True),
+    case("atomic_rows", propagate, lambda: graph(301, 5003, 3)),
+    case("atomic_rows", propagate, lambda: graph(11, 5003, 3)),
+    case("counting_scatter", propagate, lambda: graph(1001, 40_001, 129)),
+    case(
+        "partial_sums", propagate, lambda: graph(301, 9001, 136), dynamic=True, grad=True, slack=99
+    ),
+    case("sorted_segments", propagate, lambda: graph(301, 9001, 67), deterministic=True),
+    case("list_partial_sums", propagate, lambda: graph(70_001, 1_100_001, 3), deterministic=True),
+    case("sort_keys", propagate, lambda: graph(301, 3001, 67), deterministic=True, options={}),
+    case("sddmm", attend, lambda: heads(301, 3001, 3, 40), grad=True, slack=99),
+    case("private_replicas", propagate, lambda: graph(11, 9001, 3), deterministic=True),
+    case("single_launch", propagate, lambda: graph(11, 77, 300), options={}),
+    case(
+        "sorted_segments",
+        add_rows,
+        lambda: (whole(999, 67).half(), skewed(999, 77), whole(77, 67).half()),
+    ),
+    case(
+        "serial_fetch_add",
+        fetch(None),
+        lambda: (whole(37, 5), picks(37, 301), whole(301, 5)),
+        deterministic=True,
+    ),
+    case("unsort", fetch(1), lambda: (picks(9, 37), picks(37, 1001), None), deterministic=True),
+    case("column_walk", scans(1), lambda: [whole(3, 301, 131)]),
+    case("column_walk", scans(0), lambda: [whole(5003, 9)], dynamic=True),
+    case("row_walk", scans(1), lambda: [whole(37, 2051)]),
+    case("lookback", scans(1), lambda: [whole(3, 300_007)]),
+]
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    for number in sys.argv[1:]:
+        print("ran", *CASES[int(number)](), flush=True)

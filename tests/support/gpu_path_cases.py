@@ -1,0 +1,103 @@
+"""What `test_gpu_path.py` looks at. Run as a script, it prints JSON."""
+
+import json
+import re
+import sys
+from unittest.mock import patch
+
+import torch
+from torch._inductor.codegen import triton_utils
+
+from inductor_addplug import library
+from inductor_addplug.versions import torch_is_before
+from support import null_driver, offline
+from support.gpu_code_cases import BF16, INDEX, meta, propagate
+
+EDGES = meta(40_000, dtype=INDEX), meta(40_000, dtype=INDEX), meta(40_000)
+CPP = {"cpp_wrapper": True}
+
+
+def model(x, src, dst, weight, series):
+    return propagate(x, src, dst, weight), series.cumsum(0)
+
+
+MODEL = model, [meta(1000, 4), *EDGES, meta(2**21)]
+
+
+def launchers():
+    call = null_driver.load(*MODEL)
+    return {"first": call(), "second": call()}
+
+
+def both_ends(x, edges, series):
+    sums = [x.new_zeros(20_000, 256).index_add(0, edges[end] - 1, x) for end in (0, 1)]
+    return *sums, series.cumsum(0)
+
+
+def tuning_block():
+    """AOTInductor sets these options."""
+    null_driver.launched.clear()
+    args = meta(100_000, 256), meta(2, 100_000, dtype=INDEX), meta(2**21)
+    options = CPP | {"triton.autotune_at_compile_time": True, "addplug.force": True}
+    code = offline.generate(both_ends, args, options=options)
+    return {"launched": null_driver.launched.copy(), "code": code}
+
+
+def cpp_wrapper():
+    return offline.generate(*MODEL, dynamic=True, options=CPP)
+
+
+def streams():
+    """For each function, the kernels on each stream. Dynamo marks the nodes as is done here."""
+
+    def scatters(a, b, index):
+        return [x.new_zeros(10_000, 128).index_add(0, index, x) for x in (a, b)]
+
+    def scans(a, b, _):
+        return [library.scan(x, 0, "sum", None, None, True, False) for x in (a, b)]
+
+    found = {}
+    for fn in (scatters, scans):
+        traced = offline.trace(fn, [meta(10**6, 128), meta(10**6, 128), meta(10**6, dtype=INDEX)])
+        nodes = [node for node in traced[0].graph.nodes if node.op == "call_function"]
+        for number, node in enumerate(nodes):
+            node.meta["custom"] = {"stream": 1 + 2 * number // len(nodes)}
+        calls = offline.generate_traced(traced).split("def call(")[1]
+        parts = re.split(r"with (?:torch\.cuda\.stream\()?stream\d", calls)
+        found[fn.__name__] = [re.findall(r"addplug_(\w+)_\d+\.run", part) for part in parts]
+    return found
+
+
+def one_rank():
+    rankless = offline.DeviceProperties.create(offline.GPU)._replace(index=None)
+    with patch.object(triton_utils, "triton_meta_device_props", lambda _: rankless, create=True):
+        return re.findall(r"index=(\w+)", offline.generate(lambda x: x.cumsum(0), [meta(2**21)]))
+
+
+def tuned_configs():
+    options = [{}, {"deterministic": True}]
+    codes = (offline.generate(lambda x: x.cumsum(0), [meta(2**21)], options=o) for o in options)
+    return [code.count("'config': ") for code in codes]
+
+
+def int32_gather():
+    def fn(index, rows):
+        return rows.new_zeros(1_100_000, 2048).index_add_(0, index, rows)[index] + 1
+
+    code = offline.generate(fn, [meta(3, dtype=torch.int32), meta(3, 2048, dtype=BF16)])
+    return code[code.rindex("def triton_poi_fused_add_index") :].split("'''")[0]
+
+
+def cpu_arange():
+    def fn(x, dst):
+        src = torch.arange(40_000, device="cpu") % 1000
+        return torch.zeros_like(x).index_add(0, dst, torch.ops.aten.index(x, [src]))
+
+    return offline.generate(fn, [meta(1000, 4), meta(40_000, dtype=INDEX)]).split("def call(")[1]
+
+
+if __name__ == "__main__":
+    null_driver.install()
+    cases = [launchers, tuning_block, one_rank, tuned_configs, int32_gather, cpu_arange]
+    cases += [] if torch_is_before("2.12") else [streams, cpp_wrapper]
+    json.dump({case.__name__: case() for case in cases}, sys.stdout)

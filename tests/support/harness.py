@@ -1,0 +1,161 @@
+"""Running a function under the plugin and judging it against eager in float64."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from torch._dynamo.utils import counters
+from torch._inductor.graph import GraphLowering
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FORCE = {"addplug.force": True}
+FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
+DTYPES = [*FLOATS, *INTEGERS, torch.bool]
+# One rounding for half precision; room for a sum's reordering otherwise.
+TOLERANCE = {
+    torch.float64: 1e-12,
+    torch.float32: 1e-5,
+    torch.float16: 2**-10,
+    torch.bfloat16: 2**-7,
+}
+
+
+def rand(*shape, dtype=torch.float32):
+    if dtype.is_floating_point:
+        return torch.randn(shape, device=DEVICE).to(dtype)
+    if dtype == torch.bool:
+        return torch.rand(shape, device=DEVICE) < 0.2
+    limit = min(torch.iinfo(dtype).max, 2**50)
+    return torch.randint(-limit if dtype.is_signed else 0, limit, shape, device=DEVICE).to(dtype)
+
+
+def picks(high, *shape, dtype=torch.int64):
+    return torch.randint(high, shape, device=DEVICE, dtype=dtype)
+
+
+def skewed(high, count):
+    """Indices of which about half name one row."""
+    return (torch.rand(count, device=DEVICE) ** 6 * high).long()
+
+
+@dataclass
+class Run:
+    outputs: list
+    code: str
+
+    @property
+    def kernels(self):
+        return re.findall(r"(\w+)\.run\(", self.code)
+
+    @property
+    def templates(self):
+        return re.findall(r"triton_addplug_(\w+)_\d+\.run\(", self.code)
+
+
+@contextlib.contextmanager
+def generated_code():
+    modules = []
+    with patch.object(GraphLowering, "save_output_code", modules.append):
+        yield modules
+
+
+def compilations():
+    return counters["stats"]["unique_graphs"]
+
+
+def copies(args, convert=lambda storage: storage.clone()):
+    """Copies that keep strides and sharing."""
+    storages = {}
+
+    def copy(tensor):
+        tensor = tensor.detach()
+        key = tensor.untyped_storage().data_ptr(), tensor.dtype
+        if key not in storages:
+            storages[key] = convert(whole_storage(tensor))
+        return (
+            storages[key]
+            .as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            .detach()
+        )
+
+    return tree_map_only(torch.Tensor, copy, args)
+
+
+def whole_storage(tensor):
+    return tensor.new_empty(0).set_(tensor.untyped_storage())
+
+
+def exact_copies(args):
+    return copies(
+        args, lambda s: s.to("cpu", torch.float64 if s.is_floating_point() else s.dtype, copy=True)
+    )
+
+
+def observe(fn, args, grad):
+    """The outputs, and all else that a call yields: gradients and the inputs' memory afterwards."""
+    inputs = [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf)]
+    leaves = [tensor.requires_grad_() for tensor in inputs if grad and tensor.is_floating_point()]
+    outputs = tree_leaves(fn(*args))
+    rest = []
+    if grad:
+        live = [output for output in outputs if output.requires_grad]
+        generator = torch.Generator().manual_seed(1)
+        seeds = [torch.randn(o.shape, generator=generator).bfloat16().to(o) for o in live]
+        rest += torch.autograd.grad(live, leaves, seeds, materialize_grads=True)
+    rest += [whole_storage(tensor.detach()) for tensor in inputs]
+    return [output.detach() for output in outputs], rest
+
+
+def assert_matches(got, exact, slack=1):
+    got, exact = got.cpu(), exact.cpu()
+    if not got.is_floating_point():
+        torch.testing.assert_close(got, exact, rtol=0, atol=0)
+        return
+    finite = exact[exact.isfinite()].abs()
+    scale = finite.double().mean().item() if finite.numel() else 0
+    tolerance = TOLERANCE[got.dtype] * slack
+    torch.testing.assert_close(
+        got.double(), exact.double(), rtol=tolerance, atol=tolerance * scale, equal_nan=True
+    )
+
+
+def compare(compiled, fn, args, *, grad=False, slack=1):
+    with generated_code() as modules:
+        outputs, rest = observe(compiled, copies(args), grad)
+    eager, _ = observe(fn, copies(args, lambda storage: storage.to("cpu", copy=True)), False)
+    exact_outputs, exact_rest = observe(fn, exact_copies(args), grad)
+    for got, want in zip(outputs, eager, strict=True):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        if got.numel():
+            strides = zip(got.shape, got.stride(), want.stride(), strict=True)
+            assert all(a == b for size, a, b in strides if size > 1), (got.stride(), want.stride())
+    for got, exact in zip([*outputs, *rest], [*exact_outputs, *exact_rest], strict=True):
+        assert_matches(got, exact, slack)
+    return Run(outputs, "\n".join(modules))
+
+
+def plugged(fn, *, options=FORCE, **kwargs):
+    return torch.compile(fn, backend="addplug", options=options, fullgraph=True, **kwargs)
+
+
+def check(fn, *args, runs, grad=False, slack=1, **kwargs):
+    """Asserts eager's result, and that the template named `runs` (None: none of ours) ran."""
+    run = compare(plugged(fn, **kwargs), fn, args, grad=grad, slack=slack)
+    assert runs in run.templates if runs else not run.templates, run.kernels
+    return run
+
+
+def python(*args, **env):
+    """Runs Python in a process of its own. A variable given as None is unset."""
+    paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **env}
+    env = {name: value for name, value in env.items() if value is not None}
+    return subprocess.run([sys.executable, *args], env=env, capture_output=True, text=True)
