@@ -9,7 +9,7 @@ import torch
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.profiler import ProfilerActivity, profile
 
-from inductor_addplug.selfcheck.timing import device_microseconds
+from inductor_addplug.hardware.timing import device_microseconds
 
 Call = Callable[[], Any]
 

@@ -14,7 +14,7 @@ import torch._dynamo
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from inductor_addplug.selfcheck.timing import device_microseconds
+from inductor_addplug.hardware.timing import device_microseconds
 
 
 class Turns:

@@ -11,7 +11,7 @@ from torch import Tensor
 import inductor_addplug
 
 from .hardware.targets import interpreting
-from .selfcheck.timing import device_microseconds
+from .hardware.timing import device_microseconds
 from .versions import require_triton, unsupported_reason
 
 _TOLERANCE = 1e-5

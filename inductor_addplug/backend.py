@@ -1,10 +1,10 @@
-"""The `torch.compile` backend: stock Inductor, with our passes patched into one compilation."""
+"""The `torch.compile` backend: stock Inductor, with our hooks patched into one compilation."""
 
-import functools
 import hashlib
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,48 @@ import torch
 
 from . import report
 from .hardware.targets import interpreting
-from .settings import Settings, read_settings, split_options
+from .settings import FAMILIES, Settings, read_settings, split_options
 from .versions import require_triton, unsupported_reason
 
-# The rest of the package builds on Inductor's private names, so it is imported only here and
-# only once the version of torch is known to have them.
+# The rest of the package builds on Inductor's private names, so it is imported only inside these
+# functions, and only once the version of torch is known to have them.
+
+
+def compile_graph(
+    graph: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    our_options: Mapping[str, Any],
+    patches: Mapping[str, Any],
+) -> Callable[..., Any]:
+    _start_compile_workers(inputs, patches)
+    from torch._inductor.compile_fx import compile_fx
+
+    from . import hooks, npu_backend
+
+    settings = read_settings(our_options)
+    # 1. Dynamo's graph: correct what autograd would trace wrongly.
+    hooks.correct_captured(graph, settings)
+    with npu_backend.prepared(graph, patches):
+        return compile_fx(graph, inputs, config_patches=_with_hooks(settings, patches))
+
+
+def _with_hooks(settings: Settings, patches: Mapping[str, Any]) -> dict[str, Any]:
+    from . import hooks
+    from .inductor.custom_passes import chain_passes
+
+    passes = chain_passes(
+        patches,
+        _cache_key(settings),
+        # 2. The joint graph: choose what backward saves, and what it computes again.
+        before_partition=partial(hooks.plan_backward, settings=settings),
+        # 3. Forward, then backward: claim the NPU's sites, and those that a pattern would spoil.
+        before_patterns=partial(hooks.claim_early, settings=settings),
+        # 4. The same graphs: claim scatters and scans, which Inductor then lowers through us.
+        after_patterns=partial(hooks.claim, settings=settings),
+        # 5. The scheduler: write our launches, and the fused pointwise kernels that hold an add.
+        before_fusion=partial(hooks.schedule, settings=settings),
+    )
+    return {**patches, **_interpreter_patches(settings), **passes}
 
 
 class _Backend:
@@ -51,16 +88,16 @@ addplug = _Backend()
 def inductor_configs(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The Inductor settings that turn the plugin on, for AOTInductor's `inductor_configs=`."""
     ours, patches = _parse_arguments(None, options)
-    return _with_plugin(read_settings(ours), patches)
+    return _with_hooks(read_settings(ours), patches)
 
 
 def load_compiler(patches: Mapping[str, Any]) -> None:
-    """For `torch.compile()` itself, where stock too imports Inductor.
+    """It runs in `torch.compile()` itself, where stock too imports Inductor.
 
     The parent of the compile workers takes seconds to start, and we have more kernels for them
     than stock has. It forks no worker until a compilation wakes it.
     """
-    if unsupported_reason():  # the first call raises it
+    if unsupported_reason():  # The first call raises it.
         return
     from torch._inductor import async_compile, config
 
@@ -68,24 +105,6 @@ def load_compiler(patches: Mapping[str, Any]) -> None:
         with config.patch(patches):
             async_compile.AsyncCompile.warm_pool()
     importlib.import_module("torch._inductor.compile_fx")
-
-
-def compile_graph(
-    graph: torch.fx.GraphModule,
-    inputs: Sequence[Any],
-    our_options: Mapping[str, Any],
-    patches: Mapping[str, Any],
-) -> Callable[..., Any]:
-    _start_compile_workers(inputs, patches)
-    from torch._inductor.compile_fx import compile_fx
-
-    from . import npu_backend
-    from .passes.captured import correct
-
-    settings = read_settings(our_options)
-    correct(graph, settings)
-    with npu_backend.prepared(graph, patches):
-        return compile_fx(graph, inputs, config_patches=_with_plugin(settings, patches))
 
 
 def _start_compile_workers(inputs: Sequence[Any], patches: Mapping[str, Any]) -> None:
@@ -107,32 +126,26 @@ def _parse_arguments(
     return ours, torch._TorchCompileInductorWrapper(mode, stock, None).config
 
 
-def _with_plugin(settings: Settings, patches: Mapping[str, Any]) -> dict[str, Any]:
-    from . import lowerings
+def _interpreter_patches(settings: Settings) -> dict[str, Any]:
+    """Under Triton's interpreter, tensors on the CPU get the kernels of a GPU."""
+    if not interpreting():
+        return {}
+    require_triton()
+    from .workarounds import interpreter
+
+    interpreter.install()
+    return {} if settings.disable == FAMILIES else {"cpu_backend": "triton"}
+
+
+def _cache_key(settings: Settings) -> str | None:
+    """Decisions are made while compiling, so whoever watches them gets no key, and no cache."""
     from .graph.shapes import bounded_symbols
-    from .inductor.custom_passes import chain_passes
 
-    patches = dict(patches)
-    if interpreting():
-        require_triton()
-        from .workarounds import interpreter
-
-        interpreter.install()
-        patches["cpu_backend"] = "triton"
-    # Decisions are made while compiling, so whoever watches them must not be served a cached graph.
     facts = _source_hash(), settings, interpreting(), sorted(map(str, bounded_symbols()))
-    key = None if report.is_watched() else repr(facts)
-    return patches | chain_passes(
-        patches,
-        key,
-        before_partition=functools.partial(lowerings.plan_backward, settings=settings),
-        before_patterns=functools.partial(lowerings.claim_early, settings=settings),
-        after_patterns=functools.partial(lowerings.claim, settings=settings),
-        frame=functools.partial(lowerings.frame, settings=settings),
-    )
+    return None if report.is_watched() else repr(facts)
 
 
-@functools.cache
+@cache
 def _source_hash() -> str:
     package = Path(__file__).parent
     digest = hashlib.sha256()

@@ -3,6 +3,7 @@
 Under the plugin the families lower them to templates. Anywhere else these references run.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,36 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import monoids
 from .graph.nodes import accumulator_type
-
-JOINS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "sum": torch.add,
-    "prod": torch.mul,
-    "max": torch.maximum,
-    "min": torch.minimum,
-    "logsumexp": torch.logaddexp,
-}
+from .monoids import EagerArithmetic, State, identity_of
 
 
-def identity_of(combine: str, dtype: torch.dtype) -> Any:
-    if combine in ("sum", "prod"):
-        return combine == "prod" if dtype == torch.bool else int(combine == "prod")
-    if dtype.is_floating_point:
-        return math.inf if combine == "min" else -math.inf
-    if dtype == torch.bool:
-        return combine == "min"
-    return torch.iinfo(dtype).max if combine == "min" else torch.iinfo(dtype).min
+def one_step_padding(rank: int, dim: int, at_end: bool) -> list[int]:
+    return [0, 0] * (rank - 1 - dim) + [int(not at_end), int(at_end)]
 
 
 def shifted(x: Tensor, dim: int, fill: Any, reverse: bool = False) -> Tensor:
     """`x` moved one step along `dim`, with `fill` in the place that opens."""
-    padding = [0, 0] * (x.ndim - 1 - dim) + [int(not reverse), int(reverse)]
-    return torch.constant_pad_nd(x, padding, fill).narrow(dim, int(reverse), x.shape[dim])
+    padded = torch.constant_pad_nd(x, one_step_padding(x.ndim, dim, reverse), fill)
+    return padded.narrow(dim, int(reverse), x.shape[dim])
 
 
-def scan_by_doubling(
-    combine: Callable[[list[Tensor], list[Tensor]], list[Tensor]], xs: list[Tensor], dim: int
-) -> list[Tensor]:
+def scan_by_doubling(combine: Callable[[State, State], State], xs: State, dim: int) -> State:
+    """Hillis and Steele's scan, in plain tensor operations."""
     length, reach = xs[0].shape[dim], 1
     while reach < length:
         earlier = [x.narrow(dim, 0, length - reach) for x in xs]
@@ -48,21 +36,6 @@ def scan_by_doubling(
         xs = [torch.cat([x.narrow(dim, 0, reach), rest.to(x.dtype)], dim) for x, rest in pairs]
         reach *= 2
     return xs
-
-
-def restarting(
-    combine: Callable[[list[Tensor], list[Tensor]], list[Tensor]],
-) -> Callable[[list[Tensor], list[Tensor]], list[Tensor]]:
-    """`combine`, for states with one more value that says whether a segment starts in them."""
-
-    def combine_segments(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
-        pairs = zip(later[:-1], combine(earlier[:-1], later[:-1]), strict=True)
-        return [
-            *(torch.where(later[-1], own, both) for own, both in pairs),
-            earlier[-1] | later[-1],
-        ]
-
-    return combine_segments
 
 
 def scan_reference(
@@ -74,25 +47,17 @@ def scan_reference(
     reverse: bool,
     lagged: bool,
 ) -> Tensor:
-    """An inclusive scan by one of `JOINS`, or with a gate, `h[t] = gate[t] * h[t-1] + x[t]`.
+    """An inclusive scan by a named combiner, or with a gate, `h[t] = gate[t] * h[t-1] + x[t]`.
 
     `gate` and `starts` have the shape of `x`; if `lagged`, each step reads them one step back.
     Direction and lag are arguments because autograd would save flipped and shifted copies.
     """
-
-    def join(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
-        if gate is None:
-            return [JOINS[combine](earlier[0], later[0])]
-        # A product of gates may overflow where a loop would have kept a state of zero.
-        factor = later[1].masked_fill((earlier[0] == 0) & later[1].isinf(), 0)
-        return [earlier[0] * factor + later[0], earlier[1] * later[1]]
-
-    wide = accumulator_type(x.dtype) if x.is_floating_point() else x.dtype
-    xs = [tensor.to(wide) for tensor in (x, gate) if tensor is not None]
-    xs += [] if starts is None else [starts]
+    monoid = monoids.of_scan(combine, x.dtype, gate is not None, starts is not None)
+    operands = [tensor for tensor in (x, gate, starts) if tensor is not None]
+    xs = list(map(Tensor.to, operands, monoid.dtypes))
     xs = [tensor.flip(dim) if reverse else tensor for tensor in xs]
     xs[1:] = [shifted(tensor, dim, 0) if lagged else tensor for tensor in xs[1:]]
-    result = scan_by_doubling(join if starts is None else restarting(join), xs, dim)[0]
+    result = scan_by_doubling(functools.partial(monoid.combine, EagerArithmetic()), xs, dim)[0]
     return (result.flip(dim) if reverse else result).to(x.dtype, copy=True)
 
 

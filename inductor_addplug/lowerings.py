@@ -1,86 +1,89 @@
-"""The operators that we take on a GPU, each handed to its family."""
+"""The table from each ATen operator that we take to its reader, and to its lowering on a GPU.
 
-from collections import defaultdict
+`npu_backend.py` uses the same readers, and has lowerings of its own.
+"""
+
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
+from torch._higher_order_ops.associative_scan import associative_scan_op
+from torch.fx import Node
 
-from . import add, npu_backend, report, scan, scatter
-from .graph.nodes import value
-from .hardware.targets import Ascend, Gpu, target_of
-from .inductor.launch import Launch
-from .passes.extremes import store_compared_operands
-from .passes.rematerialize import recompute_gathers, save_before_overwriting, save_with_true_strides
-from .report import Refusal
+from . import library, scan, scatter
+from .graph.nodes import arguments
+from .hardware.targets import Gpu
+from .passes import embedding_backward
 from .settings import Settings
+from .sites import add as adds
+from .sites import scan as scans
+from .sites import scatter_forms as scatters
 
 aten = torch.ops.aten
 
-
-def plan_backward(graph: Graph, settings: Settings) -> None:
-    def ours(family: str, belongs: Callable[[Node], bool]) -> list[Node]:
-        nodes = filter(belongs, graph.nodes)
-        return [node for node in nodes if isinstance(_target(family, node, settings), Gpu)]
-
-    scatters, scans = ours("scatter", scatter.is_scatter), ours("scan", scan.is_scan)
-    store_compared_operands([*scatters, *scans])
-    save_with_true_strides(scatters)
-    recompute_gathers(scatters)
-    if scatters or scans:
-        save_before_overwriting(graph)
+# It is given all its sites in a graph at once, so that they can share sorts and launches.
+Claim = Callable[[Sequence[Any], Gpu, Settings], None]
 
 
-def claim_early(graph: Graph, settings: Settings) -> None:
-    npu_backend.claim(graph, settings)
-    # Stock's pattern for the cumsum of a constant ignores `dtype=`, and fails on 0-d tensors.
-    nodes = [
-        node
-        for node in graph.find_nodes(op="call_function", target=aten.cumsum.default)
-        if node.args[0].target is aten.full.default
-    ]
-    for node in nodes:  # one by one, since only the later pass may reorder the graph
-        if isinstance(target := _target("scan", node, settings), Gpu):
-            scan.claim([node], target, settings)
+class Form(NamedTuple):
+    family: str
+    read: Callable[[Node], Any]  # It returns a site, or a `Refusal`.
+    claim: Claim | None
+    when: Callable[[Node], bool] = lambda node: True
 
 
-def claim(graph: Graph, settings: Settings) -> None:
-    for target, nodes in _sites("scatter", scatter.is_scatter, graph, settings).items():
-        scatter.claim(nodes, target, settings)
-    for target, nodes in _sites("scatter", scatter.is_bag, graph, settings).items():
-        scatter.claim_bags(nodes, target, settings)
-    for target, nodes in _sites("scan", scan.is_scan, graph, settings).items():
-        scan.claim(nodes, target, settings)
-    # The adds that are left wait for stock's fusion, and then come to `frame`.
-    _sites("add", add.is_add, graph, settings)
+def _scatter(read: Callable[[Node], Any], claim: Claim = scatter.claim, **when: Any) -> Form:
+    return Form("scatter", read, claim, **when)
 
 
-def frame(nodes: Sequence[Any], host: str | None, settings: Settings) -> Launch | None:
-    if not nodes or "add" in settings.disable:
-        return None
-    if not isinstance(target_of(nodes[0].get_device(), settings), Gpu):
-        return None
-    return add.pointwise_launch(nodes, host, settings)
+_SCAN = Form("scan", scans.read, scan.claim)
+# An add waits for stock's fusion, and its kernel then comes to `add.pointwise_launch`.
+_ADD = Form("add", adds.read, None, when=adds.is_add)
+
+FORMS: dict[Any, Form] = {
+    aten.index_add.default: _scatter(scatters.read_index_add),
+    aten.index_reduce.default: _scatter(scatters.read_index_add),
+    aten.index_put.default: _scatter(scatters.read_index_put, when=scatters.accumulates),
+    aten._unsafe_index_put.default: _scatter(scatters.read_index_put, when=scatters.accumulates),
+    aten.scatter_add.default: _scatter(scatters.read_scatter),
+    aten.scatter.reduce: _scatter(scatters.read_scatter),
+    aten.scatter.value_reduce: _scatter(scatters.read_scatter),
+    aten.scatter_reduce.two: _scatter(scatters.read_scatter),
+    library.rank: _scatter(scatters.read_fetch_add),
+    library.replay: _scatter(scatters.read_fetch_add),
+    aten._embedding_bag_backward.default: _scatter(scatters.read_bag_backward),
+    aten._embedding_bag.default: _scatter(scatters.read_bag, scatter.claim_bags),
+    aten._embedding_bag_forward_only.default: _scatter(scatters.read_bag, scatter.claim_bags),
+    aten.cumsum.default: _SCAN,
+    aten.cumprod.default: _SCAN,
+    aten.logcumsumexp.default: _SCAN,
+    aten.cummax.default: _SCAN,
+    aten.cummin.default: _SCAN,
+    associative_scan_op: _SCAN,
+    library.scan: _SCAN,
+    aten.add.Tensor: _ADD,
+    aten.add.Scalar: _ADD,
+}
+
+# These scatters are first rewritten into `index_put`.
+REWRITES: dict[Any, Callable[..., Sequence[Node]]] = {
+    aten.embedding_dense_backward.default: embedding_backward.rewrite_dense_backward,
+    aten._unsafe_masked_index_put_accumulate.default: embedding_backward.rewrite_masked_put,
+}
 
 
-def _sites(
-    family: str, belongs: Callable[[Node], bool], graph: Graph, settings: Settings
-) -> dict[Gpu, list[Node]]:
-    """The family's nodes by their target. Those that have none are reported."""
-    sites = defaultdict(list)
-    for node in filter(belongs, graph.nodes):
-        target = _target(family, node, settings)
-        if isinstance(target, Refusal):
-            report.record(node, None, target.reason)
-        elif isinstance(target, Gpu):  # on Ascend it has been decided already
-            sites[target].append(node)
-    return sites
+def form_of(node: Node) -> Form | None:
+    form = FORMS.get(node.target)
+    return form if form and form.when(node) else None
 
 
-def _target(family: str, node: Node, settings: Settings) -> Gpu | Ascend | Refusal:
-    target = target_of(tree_leaves(value(node))[0].device, settings)
-    if family in settings.disable and not isinstance(target, Ascend):
-        return Refusal.disabled(family)
-    return target
+def family_of(node: Node) -> str | None:
+    if node.target in REWRITES:
+        return "scatter"
+    return form.family if (form := form_of(node)) else None
+
+
+def rewrite(node: Node) -> Sequence[Node]:
+    """The nodes that stand for this one, each of which has a form."""
+    rule = REWRITES.get(node.target)
+    return rule(node, **arguments(node)) if rule else [node]

@@ -3,7 +3,8 @@
 import contextlib
 import importlib.metadata
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,16 +12,15 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from . import report
-from .add import is_add
-from .graph.nodes import ancestors
+from . import lowerings, report
+from .graph.nodes import device_of
 from .hardware.targets import Ascend, target_of
 from .npu import adds, runtime, scans, scatters
 from .npu.expressions import CHIP_DTYPES
 from .npu.fusion import DECLINED
 from .report import Refusal
-from .scan import is_scan
 from .settings import Settings
+from .workarounds.flip_of_reshape import store_before_flips
 
 
 @contextlib.contextmanager
@@ -78,42 +78,40 @@ def _is_triton_ascend_overwritten() -> bool:
 
 def claim(graph: Graph, settings: Settings) -> None:
     """Scatters and scans go first, and take the adds beside them along."""
-    _claim_all(graph, settings, scatter=scatters.is_scatter, scan=is_scan)
+    _claim_all(graph, settings, "scatter", "scan")
     # A subgraph may be a function that must stay pointwise, such as a scan's.
     if "original_output_strides" in graph.output_node().meta:
-        _claim_all(graph, settings, add=is_add)
-    _store_before_flips(graph, settings)
+        _claim_all(graph, settings, "add")
+    store_before_flips(graph, runtime.OPERATORS)
 
 
-def _store_before_flips(graph: Graph, settings: Settings) -> None:
-    """Torch 2.11 misindexes a flip that it fuses with a reshape of something stored, as ours is."""
-    for flip in graph.find_nodes(op="call_function", target=torch.ops.prims.rev.default):
-        if isinstance(target_of(_device(flip), settings), Ascend):
-            source = flip.args[0]
-            if any(node.target in runtime.OPERATORS for node in ancestors(source)):
-                source.meta["inductor_realize_to_strides"] = True
+_CLAIMS: dict[str, Callable[[Any, Ascend, Settings], Refusal | None]] = {
+    "add": adds.claim,
+    "scatter": scatters.claim,
+    "scan": scans.claim,
+}
 
 
-_CLAIMS = {"add": adds.claim, "scatter": scatters.claim, "scan": scans.claim}
-
-
-def _claim_all(graph: Graph, settings: Settings, **families: Any) -> None:
-    sites = [(n, name) for n in graph.nodes for name, belongs in families.items() if belongs(n)]
-    for node, family in sites:
-        if node._erased or not isinstance(chip := target_of(_device(node), settings), Ascend):
+def _claim_all(graph: Graph, settings: Settings, *families: str) -> None:
+    for node in list(graph.nodes):
+        if node._erased or (family := lowerings.family_of(node) or "") not in families:
             continue
-        if refusal := _refusal(node, family, settings) or _CLAIMS[family](node, chip, settings):
-            node.meta[DECLINED] = True
-            report.record(node, None, refusal.reason)
+        if not isinstance(chip := target_of(device_of(node), settings), Ascend):
+            continue
+        if refusal := _refusal(node, family, settings):
+            _decline(node, refusal)
+            continue
+        # Once rewritten, a scatter has no operator of torch_npu's to go back to.
+        own = replace(settings, force=True) if node.target in lowerings.REWRITES else settings
+        for part in lowerings.rewrite(node):
+            site = lowerings.FORMS[part.target].read(part)
+            if refusal := site if isinstance(site, Refusal) else _CLAIMS[family](site, chip, own):
+                _decline(part, refusal)
 
 
-def _tensors(*nodes: Node) -> list[torch.Tensor]:
-    values = tree_leaves([node.meta.get("val") for node in nodes])
-    return [value for value in values if isinstance(value, torch.Tensor)]
-
-
-def _device(node: Node) -> torch.device:
-    return _tensors(node)[0].device
+def _decline(node: Node, refusal: Refusal) -> None:
+    node.meta[DECLINED] = True
+    report.record(node, None, refusal.reason)
 
 
 def _refusal(node: Node, family: str, settings: Settings) -> Refusal | None:
@@ -121,7 +119,7 @@ def _refusal(node: Node, family: str, settings: Settings) -> Refusal | None:
         return Refusal.disabled(family)
     if V.aot_compilation:
         return Refusal("AOTInductor cannot package our Ascend kernels")
-    for tensor in _tensors(node, *node.all_input_nodes):
-        if tensor.dtype not in CHIP_DTYPES:
-            return Refusal(f"Ascend has no {tensor.dtype}")
+    for fake in tree_leaves([near.meta.get("val") for near in (node, *node.all_input_nodes)]):
+        if isinstance(fake, torch.Tensor) and fake.dtype not in CHIP_DTYPES:
+            return Refusal(f"Ascend has no {fake.dtype}")
     return None

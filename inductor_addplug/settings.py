@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 FAMILIES = ("add", "scatter", "scan")
@@ -16,6 +16,9 @@ class Settings:
     disable: tuple[str, ...] = ()
     force: bool = False
     target: str | None = None
+    # These two follow torch's own switches. See `with_torch_modes`.
+    deterministic: bool = False
+    batch_invariant: bool = False
 
 
 def parse_switch(origin: str, value: Any) -> bool:
@@ -74,3 +77,13 @@ def read_settings(options: Mapping[str, Any]) -> Settings:
                 raise ValueError(f"unknown setting {name}; valid ones are {', '.join(spellings)}")
             values[spellings[name]] = (name, value)
     return Settings(**{field: _PARSERS[field](*given) for field, given in values.items()})
+
+
+def with_torch_modes(settings: Settings) -> Settings:
+    """Reads the modes that are in force now. Backward may be compiled long after forward."""
+    import torch
+    from torch._inductor import config
+
+    batch_invariant = bool(getattr(config, "batch_invariant", False))  # Older releases lack it.
+    switches = torch.are_deterministic_algorithms_enabled(), config.deterministic, batch_invariant
+    return replace(settings, deterministic=any(switches), batch_invariant=batch_invariant)

@@ -1,5 +1,6 @@
 """The torch releases whose private Inductor interfaces this package knows."""
 
+import importlib
 import re
 from importlib.util import find_spec
 
@@ -27,8 +28,8 @@ def require_triton() -> None:
         )
 
 
-def torch_is_before(version: str) -> bool:
-    return _release(torch.__version__) < _release(version)
+def is_before(package: str, version: str) -> bool:
+    return _release(importlib.import_module(package).__version__) < _release(version)
 
 
 def _release(version: str) -> tuple[int, ...]:

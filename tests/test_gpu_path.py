@@ -6,10 +6,10 @@ import re
 import pytest
 from support.harness import python
 
-from inductor_addplug.versions import torch_is_before
+from inductor_addplug.versions import is_before
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gpu_path")]
-from_2_12 = pytest.mark.skipif(torch_is_before("2.12"), reason="it came with torch 2.12")
+from_2_12 = pytest.mark.skipif(is_before("torch", "2.12"), reason="it came with torch 2.12")
 
 
 @pytest.fixture(scope="module")

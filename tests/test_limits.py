@@ -14,7 +14,7 @@ from support.harness import FORCE, check, picks, python, rand
 from support.offline_limits import GROWING
 
 import inductor_addplug
-from inductor_addplug.scan import lower
+from inductor_addplug.passes import group_scans
 
 offline = pytest.mark.xdist_group("offline_limits")
 # Pipelined loads, and atomics that only an H100 can vectorise.
@@ -49,6 +49,14 @@ def test_every_config_fits_a_smaller_card(compiled, card, architecture, shared_b
 
 
 @offline
+@pytest.mark.parametrize("card", ["A100", "L4"])
+def test_without_vector_atomics_a_thread_takes_one_column(compiled, card):
+    (binaries,) = compiled[card]["four_columns"]["binaries"].values()
+    for binary in binaries:
+        assert not {"LDG128", "REDG128"} & set(binary["accesses"]), binary
+
+
+@offline
 @pytest.mark.parametrize("case", GROWING)
 def test_ten_times_the_work_takes_no_more_than_its_share(compiled, case):
     usual, larger = compiled[case]
@@ -64,7 +72,7 @@ def test_grouping_scans_walks_the_graph_once_for_each():
             x = x.cumsum(0).sin()
         return x
 
-    with patch.object(lower, "ancestors", wraps=lower.ancestors) as walks:
+    with patch.object(group_scans, "ancestors", wraps=group_scans.ancestors) as walks:
         check(fn, rand(3, 8).double(), runs="column_walk", slack=100)
     assert walks.call_count == 6
 

@@ -15,7 +15,7 @@ from support.harness import (
     skewed,
 )
 
-from inductor_addplug import library, ops
+from inductor_addplug import library, monoids, ops
 
 
 @pytest.fixture(params=["eager", "compiled", "dynamic"])
@@ -156,18 +156,23 @@ def scan_by_loop(x, join, first, reverse, exclusive, starts):
     return result
 
 
-@pytest.mark.parametrize("combine", library.JOINS)
+@pytest.mark.parametrize("combine", monoids.OPERATORS)
 @pytest.mark.parametrize(("reverse", "exclusive"), [(False, True), (True, False), (True, True)])
 def test_named_scans(way, combine, reverse, exclusive):
     x, starts = rand(37, 6), rand(37, 6) > 1.2
     x[9, 0] = torch.nan
     options = {"reverse": reverse, "exclusive": exclusive}
     got = way(lambda x, s: ops.scan(x, 0, combine, starts=s, **options))(x, starts)
-    first = library.identity_of(combine, x.dtype)
+    first = monoids.identity_of(combine, x.dtype)
     assert_matches(
         got,
         scan_by_loop(
-            x.cpu().double(), library.JOINS[combine], first, reverse, exclusive, starts.cpu()
+            x.cpu().double(),
+            getattr(torch, monoids.OPERATORS[combine]),
+            first,
+            reverse,
+            exclusive,
+            starts.cpu(),
         ),
     )
 
@@ -242,7 +247,7 @@ DIFFERENTIABLE = {
         name: lambda x, y, name=name: ops.scan(
             x * y, 0, name, reverse=True, starts=STARTS.to(x.device)
         )
-        for name in library.JOINS
+        for name in monoids.OPERATORS
     },
     "exclusive": lambda x, y: ops.scan(x + y, 1, "prod", exclusive=True),
 }

@@ -1,11 +1,13 @@
 """Plans are pure, so they are checked for many sizes and cards with no device."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inductor_addplug.hardware.targets import WARP, Gpu
+from inductor_addplug.hardware.targets import H100, WARP, Gpu
 from inductor_addplug.report import Refusal
 from inductor_addplug.scan.plan import CHUNK_UNIT, plan_scan
 from inductor_addplug.scan.problem import ScanProblem
@@ -16,14 +18,15 @@ from inductor_addplug.settings import Settings
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 sizes = st.integers(0, 24).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
-targets = st.builds(
-    Gpu, st.sampled_from([24, 108, 132]), st.sampled_from([101_376, 232_448]), st.booleans()
-)
-H100, DEFAULT = Gpu(132, 232_448), Settings()
+A100 = Gpu(108, 166_912, 40 * 2**20, (8, 0))
+T4 = Gpu(40, 65_536, 4 * 2**20, (7, 5))
+cards = st.sampled_from([H100, A100, T4, Gpu(24, 101_376, 32 * 2**20, (8, 9))])
+DEFAULT, DETERMINISTIC = Settings(), Settings(deterministic=True)
+modes = st.sampled_from([DEFAULT, DETERMINISTIC])
 
 
-def strategies(*problems, target=H100):
-    return [plan.strategy for plan in plan_scatters(problems, target, DEFAULT)]
+def strategies(*problems, gpu=H100):
+    return [plan.strategy for plan in plan_scatters(problems, gpu, DEFAULT)]
 
 
 def test_wide_rows_are_sorted_and_narrow_ones_are_not():
@@ -90,29 +93,71 @@ def test_replicas_are_kept_where_they_pay_or_cost_little(problem):
 
 def test_a_large_table_is_not_copied_to_tune_its_atomics():
     def tiles(rows):
-        return atomic_tiles(ScatterProblem(rows, 10**6, 4, torch.float32), 4, True, tune=True)
+        return atomic_tiles(ScatterProblem(rows, 10**6, 4, torch.float32), H100, 4, True, tune=True)
 
     assert (len(tiles(10**5)), len(tiles(10**8))) == (2, 1)
 
 
 def test_private_replicas_grow_with_the_entries():
     histogram = ScatterProblem(100, 3 * 10**7, 1, torch.float32)
-    (plan,) = plan_scatters([histogram], Gpu(132, 232_448, True), DEFAULT)
+    (plan,) = plan_scatters([histogram], H100, DETERMINISTIC)
     assert plan.strategy == "private" and histogram.entries <= 1024 * plan.replicas
+
+
+def test_a_small_cache_changes_what_counts_as_cached():
+    small_cache = replace(H100, l2_bytes=4 * 2**20)
+    table = ScatterProblem(20_000, 10**6, 128, torch.float32)  # It takes 10 MB.
+    tiles = [atomic_tiles(table, gpu, 128, True, tune=True) for gpu in (H100, small_cache)]
+    assert [tile["COLUMNS"] for (tile,) in tiles] == [128, 32]
+
+    # Four replicas of these accumulators take 18 MB.
+    narrow = ScatterProblem(140_000, 3 * 10**6, 8, torch.bfloat16)
+    plans = [plan_scatters([narrow], gpu, DEFAULT) for gpu in (H100, small_cache)]
+    assert [plan.replicas for (plan,) in plans] == [4, 1]
+
+    # Atomics that miss the cache cost more, so the sort wins sooner.
+    near_even = ScatterProblem(100_000, 2 * 10**7, 36, torch.float32)
+    assert [strategies(near_even, gpu=gpu) for gpu in (H100, small_cache)] == [
+        ["atomics"],
+        ["segments"],
+    ]
+
+
+def test_rows_are_padded_only_for_vector_atomics():
+    points = ScatterProblem(70_000, 3 * 10**6, 3, torch.float32)
+    plans = [plan_scatters([points], gpu, DEFAULT) for gpu in (H100, A100)]
+    assert [plan.direct for (plan,) in plans] == [False, True]
+
+
+def test_fewer_sms_need_fewer_rows_to_be_busy():
+    rows = ScanProblem(outer=100, length=10**6, inner=1, itemsize=4)
+    assert [plan_scan(rows, gpu, DEFAULT).template for gpu in (H100, T4)] == [
+        "lookback",
+        "row_walk",
+    ]
+    assert [gpu.resident_programs for gpu in (H100, T4)] == [132 * 32, 40 * 16]
 
 
 @seeded
 @given(
-    sizes, sizes, sizes, st.sampled_from([torch.float32, torch.bfloat16]), targets, st.booleans()
+    sizes,
+    sizes,
+    sizes,
+    st.sampled_from([torch.float32, torch.bfloat16]),
+    cards,
+    modes,
+    st.booleans(),
 )
-def test_scatter_plans_keep_the_guarantees(rows, entries, width, dtype, target, fixed):
+def test_scatter_plans_keep_the_guarantees(rows, entries, width, dtype, gpu, mode, fixed):
     problem = ScatterProblem(rows, entries, width, dtype, fixed_output=fixed)
-    (plan,) = plan_scatters([problem], target, DEFAULT)
-    for chosen in filter(None, [plan, plan_in_place(problem, plan, True, target, DEFAULT)]):
+    (plan,) = plan_scatters([problem], gpu, mode)
+    for chosen in filter(None, [plan, plan_in_place(problem, plan, True, gpu, mode)]):
         assert not (chosen.direct and dtype == torch.bfloat16)
         assert (chosen.replicas - 1) * rows * width <= 2**23
-        if target.deterministic:
-            assert chosen.strategy in ("private", "matching") or (chosen.stable and not chosen.tune)
+        if mode.deterministic:
+            assert chosen.strategy in ("private", "single_launch") or (
+                chosen.stable and not chosen.tune
+            )
 
 
 @seeded
@@ -123,20 +168,20 @@ def test_scatter_plans_keep_the_guarantees(rows, entries, width, dtype, target, 
     st.sampled_from([1, 2, 4, 8]),
     st.integers(1, 9),
     st.integers(0, 64),
-    targets,
+    cards,
+    modes,
 )
-def test_scan_tiles_are_legal(outer, length, inner, itemsize, words, loaded, target):
-    plan = plan_scan(ScanProblem(outer, length, inner, itemsize, words), target, DEFAULT)
+def test_scan_tiles_are_legal(outer, length, inner, itemsize, words, loaded, gpu, mode):
+    plan = plan_scan(ScanProblem(outer, length, inner, itemsize, words), gpu, mode)
     if isinstance(plan, Refusal):
-        assert not target.deterministic
+        assert not mode.deterministic
         return
     tiles = plan.tiles(loaded)
-    assert len(tiles) == 1 or not target.deterministic
+    assert len(tiles) == 1 or not mode.deterministic
     for tile in tiles:
         assert all(size.bit_count() == 1 for name, size in tile.items() if name != "STAGES")
         steps = tile.get("STEPS") or tile["STRIPS"] * plan.depth
         assert steps % plan.depth == 0
-        assert (tile.get("STAGES", 1) - 1) * tile["LANES"] * steps * loaded <= target.shared_bytes
+        assert (tile.get("STAGES", 1) - 1) * tile["LANES"] * steps * loaded <= gpu.shared_bytes
         assert plan.chunks == 1 or CHUNK_UNIT % steps == 0
-        # Threads that shared a seat could disagree on when to stop waiting.
-        assert tile.get("WINDOW", 2**20) >= tile["num_warps"] * WARP
+        assert "WINDOW" not in tile or tile["WINDOW"] >= tile["THREADS"] == tile["num_warps"] * WARP

@@ -15,6 +15,7 @@ from support.harness import (
     plugged,
     rand,
     skewed,
+    with_card,
 )
 
 from inductor_addplug import ops
@@ -131,16 +132,15 @@ def test_producers_base_and_consumers_fuse():
     assert f"(200, {WIDE})" not in run.code  # the messages are never stored
 
 
-def test_a_table_is_kept_in_the_cache_and_streams_are_not(monkeypatch):
+def test_a_table_is_kept_in_the_cache_and_streams_are_not():
     def policies():
         code = check(propagate, *graph(23, 200, WIDE), runs="sorted_segments").code
         kernel = code[code.index("def triton_addplug_sorted_segments") :]
         return set(re.findall(r"tl\.(load|store)\(.*eviction_policy='(\w+)'", kernel))
 
     assert not policies()
-    monkeypatch.setattr("inductor_addplug.scatter.eviction.CACHED_BYTES", 1000)
     torch.compiler.reset()
-    with torch.compiler.config.patch(force_disable_caches=True):
+    with with_card(l2_bytes=2300), torch.compiler.config.patch(force_disable_caches=True):
         assert policies() >= {("load", "evict_last"), ("store", "evict_first")}
 
 
@@ -345,15 +345,13 @@ def test_a_small_scatter_takes_one_launch(width, dtype):
     assert len(check(fn, *args, runs="single_launch", options={}).kernels) == 1
 
 
-def test_spans_are_listed_where_they_are_many(monkeypatch):
-    monkeypatch.setattr(
-        "inductor_addplug.scatter.strategies.segmented.lists_partial_sums", lambda spans: True
-    )
+@with_card(listed_partial_sums=0)
+def test_partial_sums_are_listed_where_they_are_many():
     check(add_rows, rand(7, WIDE), skewed(7, 700), rand(700, WIDE), runs="list_partial_sums")
 
 
-def test_a_copy_of_a_large_table_is_updated_only_where_it_is_hit(monkeypatch):
-    monkeypatch.setattr("inductor_addplug.scatter.plan._SPARSE_CELLS", 0)
+@with_card(sparse_cells=0)
+def test_a_copy_of_a_large_table_is_updated_only_where_it_is_hit():
     table, rows = rand(500, 24, dtype=torch.bfloat16), rand(20, 24, dtype=torch.bfloat16)
     run = check(add_rows, table, skewed(500, 20), rows, runs="sorted_segments")
     assert "radix_downsweep" in run.templates

@@ -1,5 +1,5 @@
-"""Adds: pointwise kernels that stock has fused, rendered in frames that always vectorise."""
+"""Adds: pointwise kernels that stock has fused, rendered in templates that always vectorise."""
 
-from .lower import is_add, pointwise_launch
+from .lower import pointwise_launch
 
-__all__ = ["is_add", "pointwise_launch"]
+__all__ = ["pointwise_launch"]

@@ -1,36 +1,33 @@
-"""From the nodes of a kernel that stock has fused to a pointwise_launch for it."""
+"""From the nodes of a kernel that stock has fused to the launch of a template for it."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from .. import report
 from ..graph.nodes import value
+from ..hardware.targets import Gpu
 from ..inductor.launch import Decision, Launch, Space
 from ..inductor.scheduling import origins
 from ..inductor.sizes import Expr, MixedRadixIndex, ceil_div, product, unravel
 from ..report import Refusal
 from ..settings import Settings
+from ..sites.add import is_add
 from .plan import AddPlan, plan_add
 from .problem import finest_extents, problem_of
 
-aten = torch.ops.aten
 
-
-def is_add(node: Node) -> bool:
-    is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
-    return is_tensor and node.target in (aten.add.Tensor, aten.add.Scalar)
-
-
-def pointwise_launch(nodes: Sequence[Any], host: str | None, settings: Settings) -> Launch | None:
+def pointwise_launch(
+    nodes: Sequence[Any], host: str | None, gpu: Gpu, settings: Settings
+) -> Launch | None:
     """`host` is the template of ours that these nodes are already fused into, if any."""
     neighbours = origins(nodes)
     adds = [node for node in neighbours if is_add(node)]
     if not adds:
         return None
-    plan = Refusal("it is fused into a scatter or scan") if host else _plan(nodes, adds, settings)
+    hosted = Refusal("it is fused into a scatter or scan")
+    plan = hosted if host else _plan(nodes, adds, gpu, settings)
     if isinstance(plan, Refusal):
         for add in adds:
             report.record(add, host, plan.reason, neighbours if host else ())
@@ -40,12 +37,15 @@ def pointwise_launch(nodes: Sequence[Any], host: str | None, settings: Settings)
         plan.template,
         configs=lambda _: plan.tiles,
         decisions=[Decision(add, plan.reason) for add in adds],
-        load_eviction=lambda _: None if plan.transposed_axis is None else "evict_last",  # 2% faster
+        # Keeping the loads of a transposing tile in the cache makes it 2% faster.
+        load_eviction=lambda _: None if plan.transposed_axis is None else "evict_last",
         **build(plan, finest_extents(nodes)),
     )
 
 
-def _plan(nodes: Sequence[Any], adds: Sequence[Node], settings: Settings) -> AddPlan | Refusal:
+def _plan(
+    nodes: Sequence[Any], adds: Sequence[Node], gpu: Gpu, settings: Settings
+) -> AddPlan | Refusal:
     if any(node.is_reduction() for node in nodes):
         return Refusal("it is fused into a reduction, where it costs nothing")
     if any(getattr(dep, "mode", None) for node in nodes for dep in node.read_writes.writes) or any(
@@ -57,7 +57,7 @@ def _plan(nodes: Sequence[Any], adds: Sequence[Node], settings: Settings) -> Add
     problem = problem_of(nodes)
     if 0 in problem.extents or not problem.operands:
         return Refusal("it is empty")
-    return plan_add(problem, settings)
+    return plan_add(problem, gpu, settings)
 
 
 def _flat_launch(plan: AddPlan, extents: Sequence[Expr]) -> dict[str, Any]:

@@ -1,16 +1,16 @@
-"""Which pointwise_launch a pointwise kernel gets. Pure: no tensor and no compiler is touched."""
+"""Which template a pointwise kernel gets. Pure: no tensor and no compiler is touched."""
 
 import math
 from dataclasses import dataclass
 
-from ..hardware.targets import VECTOR_BYTES, WARP
+from ..hardware.targets import VECTOR_BYTES, WARP, Gpu
 from ..hardware.tiles import Config, candidates, ceil_pow2
 from ..report import Refusal
 from ..settings import Settings
 from .problem import AddProblem, OperandLayout
 
-_SMALL_ELEMENTS = 2**20  # below this a launch takes longer than the memory traffic
-_LONG_ROW = 2**12
+# The candidates for operands that differ in layout, as cells, columns and warps.
+_TRANSPOSING_TILES = (4096, 64, 8), (2048, 32, 4), (8192, 64, 8)
 
 
 @dataclass(frozen=True)
@@ -18,22 +18,22 @@ class AddPlan:
     template: str
     reason: str
     tiles: list[Config]
-    long_rows: bool = False  # most flat tiles lie inside one row
-    transposed_axis: int | None = None  # the axis along which some operand runs, if not the last
-    down_first: bool = False  # consecutive programs move along that axis
+    long_rows: bool = False  # Most flat tiles lie inside one row.
+    transposed_axis: int | None = None  # Some operand runs along this axis, not along the last.
+    down_first: bool = False  # Consecutive programs move along that axis.
 
 
-def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
-    elements, width = math.prod(problem.extents), problem.extents[-1]
-    if elements < _SMALL_ELEMENTS and not settings.force:
+def plan_add(problem: AddProblem, gpu: Gpu, settings: Settings) -> AddPlan | Refusal:
+    costs, elements, width = gpu.costs, math.prod(problem.extents), problem.extents[-1]
+    tune = elements >= costs.small_add_elements
+    if not tune and not settings.force:
         return Refusal("it is too small to gain")
-    tune = elements >= _SMALL_ELEMENTS
     moving = [operand for operand in problem.operands if any(operand.strides)] or problem.operands
     full = [operand for operand in moving if all(operand.strides) or operand.gathered] or moving
     # Each thread moves sixteen bytes of the narrowest full-size operand, within reason.
     sizes = [operand.itemsize for operand in full]
     vector = min(VECTOR_BYTES // min(sizes), 2 * VECTOR_BYTES // max(sizes))
-    one_round = 4 * WARP * vector
+    one_round = 4 * WARP * vector  # Four warps move so many elements at once.
 
     def tiles(*shapes: tuple[int, int, int], rows: int) -> list[Config]:
         configs = []
@@ -44,8 +44,7 @@ def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
         return candidates(configs, tune)
 
     if (axis := _transposed_axis(problem)) is not None:
-        shapes = (4096, 64, 8), (2048, 32, 4), (8192, 64, 8)
-        configs = tiles(*shapes, rows=problem.extents[axis])
+        configs = tiles(*_TRANSPOSING_TILES, rows=problem.extents[axis])
         # Finishing the shorter side first keeps both operands' DRAM pages together.
         down_first = problem.extents[axis] < width
         return AddPlan(
@@ -53,10 +52,12 @@ def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
         )
 
     has_rows = len(problem.extents) > 1
-    has_gaps = has_rows and width >= 64 and any(_has_gaps(a, width) for a in problem.operands)
-    long_rows = has_rows and width >= _LONG_ROW and width % vector != 0 and not has_gaps
-    if has_rows and width >= 16 and width % 4 == 0 and (has_gaps or not problem.fixed_rows):
-        even = max(width & -width, 8 * vector)  # leaves few columns of a tile unused
+    is_wide = has_rows and width >= costs.gapped_row
+    has_gaps = is_wide and any(_has_gaps(operand, width) for operand in problem.operands)
+    long_rows = has_rows and width >= costs.long_row and width % vector != 0 and not has_gaps
+    fills_row_tiles = has_rows and width >= costs.tiled_row and width % 4 == 0
+    if fills_row_tiles and (has_gaps or not problem.fixed_rows):
+        even = max(width & -width, 8 * vector)  # It leaves few columns of a tile unused.
         configs = tiles(
             (2 * one_round, min(even, one_round), 4),
             (one_round, one_round, 4),
@@ -67,7 +68,7 @@ def plan_add(problem: AddProblem, settings: Settings) -> AddPlan | Refusal:
         return AddPlan("row_tiles", reason, configs)
 
     flat = [(one_round, True, 4), (2 * one_round, True, 4)]
-    if has_gaps:  # misaligned loads are narrow, so a thread needs many in flight
+    if has_gaps:  # Misaligned loads are narrow, so a thread needs many in flight.
         flat = [(2 * one_round, True, 2), (one_round, True, 1), (one_round // 2, False, 4)]
     configs = [
         {"TILE": size, "VECTORS": int(wide), "num_warps": warps} for size, wide, warps in flat

@@ -8,20 +8,26 @@ import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_VIEWS = (
-    *(aten.view.default, aten.reshape.default, aten.expand.default, aten.alias.default),
-    *(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.permute.default),
-    *(aten.select.int, aten.slice.Tensor),
+RESHAPES = (
+    *(aten.view.default, aten.reshape.default, aten.alias.default, aten.unsqueeze.default),
+    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
 )
+_VIEWS = (*RESHAPES, aten.expand.default, aten.permute.default, aten.select.int, aten.slice.Tensor)
 _LAYOUT_READERS = (
     *(aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype),
     *(aten.resize.default, aten.resize_as.default),
     *(aten.sym_stride.int, aten.sym_storage_offset.default),
 )
-GATHERS = (aten.index.Tensor, aten.gather.default, aten.embedding.default)
+GATHERS = (
+    aten.index.Tensor,
+    aten.index_select.default,
+    aten.gather.default,
+    aten.embedding.default,
+)
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 DTYPES = (*FLOAT_DTYPES, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
@@ -29,6 +35,11 @@ DTYPES = (*FLOAT_DTYPES, torch.int64, torch.int32, torch.int16, torch.int8, torc
 def value(argument: Any) -> Any:
     """The fake tensor or symbolic number that a node stands for."""
     return argument.meta["val"] if isinstance(argument, Node) else argument
+
+
+def device_of(node: Node) -> torch.device:
+    """The device of the node's first result."""
+    return tree_leaves(value(node))[0].device
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -127,9 +138,10 @@ def in_backward(node: Node) -> bool:
 
 def uniform_value(argument: Any) -> float | None:
     """The number that the argument is, or that fills it, if that is known."""
-    if isinstance(argument, Node) and isinstance(value(argument), torch.Tensor):
+    if isinstance(argument, Node) and isinstance(argument.meta.get("val"), torch.Tensor):
         maker = viewed(argument)
-        argument = maker.args[1] if maker.target is aten.full.default else None
+        position = {aten.full.default: 1, aten.scalar_tensor.default: 0}.get(maker.target)
+        argument = None if position is None else maker.args[position]
     return argument if isinstance(argument, int | float) else None
 
 

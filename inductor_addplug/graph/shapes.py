@@ -45,10 +45,10 @@ def is_empty(sizes: Iterable[Any]) -> bool:
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
     """The tensor's axes, from the largest stride to the smallest."""
 
-    def pace(axis: int) -> tuple[int, bool]:
+    def stride_key(axis: int) -> tuple[int, bool]:
         return -size_hint(tensor.stride(axis)), statically_known_true(tensor.size(axis) == 1)
 
-    return tuple(sorted(range(tensor.ndim), key=pace))
+    return tuple(sorted(range(tensor.ndim), key=stride_key))
 
 
 def is_below(size: Any, limit: int) -> bool:

@@ -2,25 +2,48 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from ..report import Refusal
 from ..settings import Settings, read_settings
 from ..versions import require_triton
+from .costs import Costs
 
 DEVICE_TYPES = ("cuda", "npu")  # those that have kernels
 WARP = 32
 VECTOR_BYTES = 16  # the widest access of one thread
 SECTOR_BYTES = 32  # the least that memory moves
+LINE_BYTES = 128  # one line of the cache
+_PROGRAMS_PER_SM = {(7, 5): 16, (8, 6): 16, (8, 7): 16, (8, 9): 24}  # Other cards hold up to 32.
 
 
 @dataclass(frozen=True)
 class Gpu:
     sm_count: int
     shared_bytes: int  # the most that one program may use
-    deterministic: bool = False
+    l2_bytes: int
+    capability: tuple[int, int]
+    costs: Costs = field(default_factory=Costs)
+
+    @property
+    def cached_bytes(self) -> int:
+        """The size of the largest table that stays in L2 while other data streams past."""
+        return self.l2_bytes * self.costs.cached_percent // 100
+
+    @property
+    def has_vector_atomics(self) -> bool:
+        """Whether one thread can add four float32 values with one request."""
+        return self.capability >= (9, 0)
+
+    @property
+    def resident_programs(self) -> int:
+        """The most programs that the card holds at once."""
+        return self.sm_count * _PROGRAMS_PER_SM.get(self.capability, 32)
+
+
+H100 = Gpu(132, 227 * 1024, 50 * 2**20, (9, 0))
 
 
 @dataclass(frozen=True)
@@ -63,24 +86,8 @@ def _gpu_of(device: torch.device) -> Gpu | Refusal:
     if device.type == "cuda":
         require_triton()
         card = torch.cuda.get_device_properties(device)
-        sm_count, shared_bytes = card.multi_processor_count, card.shared_memory_per_block_optin
-    elif device.type == "cpu" and interpreting():
-        # Planning as for an H100 makes the interpreter run the kernels that a GPU would.
-        sm_count, shared_bytes = 132, 227 * 1024
-    else:
-        return Refusal(f"the tensors are on {device.type}, not on an NVIDIA GPU or an Ascend NPU")
-    return Gpu(sm_count, shared_bytes, must_repeat())
-
-
-def must_repeat() -> bool:
-    """Whether the user has asked for repeatable bits, by torch's switch or by Inductor's."""
-    from torch._inductor import config
-
-    switches = config.deterministic, is_batch_invariant()
-    return torch.are_deterministic_algorithms_enabled() or any(switches)
-
-
-def is_batch_invariant() -> bool:
-    from torch._inductor import config
-
-    return bool(getattr(config, "batch_invariant", False))  # older releases lack the option
+        memory = card.shared_memory_per_block_optin, card.L2_cache_size
+        return Gpu(card.multi_processor_count, *memory, (card.major, card.minor))
+    if device.type == "cpu" and interpreting():
+        return H100  # The interpreter then runs the kernels that a GPU would.
+    return Refusal(f"the tensors are on {device.type}, not on an NVIDIA GPU or an Ascend NPU")

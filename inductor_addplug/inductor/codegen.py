@@ -5,7 +5,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import config as inductor_config
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen import triton_utils
 from torch._inductor.codegen.common import ArgName, ConstexprArg
@@ -16,7 +15,7 @@ from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import Mod
 
 from ..hardware.tiles import Config
-from ..versions import torch_is_before
+from ..workarounds.tuning_block import keep_out_of_tuning_block
 from .buffers import LaunchBuffer, body_symbols
 from .kernel import InliningKernel
 from .launch import Launch
@@ -44,7 +43,8 @@ class KernelWriter:
         kernel = self.kernel
         self._drop_local_buffers()
         with kernel:
-            if self.buffer is None:  # a template may read its inputs in any order, a frame not
+            # Only pointwise kernels may overwrite an input, as the others read out of order.
+            if self.buffer is None:
                 for node in self.nodes:
                     node.decide_inplace_update()
             helpers = [kernel.helper(*named) for named in self.launch.functions.items()]
@@ -83,19 +83,21 @@ class KernelWriter:
     def _body(self) -> IndentedBuffer:
         kernel, launch = self.kernel, self.launch
         arrays = self.buffer.arrays if self.buffer else {}
-        for pointer in launch.updates.values():  # before any read, so that it is one argument
+        for pointer in launch.updates.values():  # Doing so before any read makes it one argument.
             kernel.args.output(pointer.tensor.get_name())
         code = IndentedBuffer()
         code.writeline(f"INDEX: tl.constexpr = {triton_type(kernel.index_type)}")
         for symbol, factor in _guard_alignment(launch.aligned).items():
             name = kernel.index_to_str(symbol)
-            code.writeline(f"{name} = {name} // {factor} * {factor}  # guarded; lets loads widen")
+            code.writeline(f"{name} = {name} // {factor} * {factor}  # A guard checks it.")
         for name, size in launch.sizes.items():
             size = V.graph.sizevars.simplify(size)
             kind = ": tl.constexpr" if size.is_number else ""
             code.writeline(f"{name}{kind} = {kernel.index_to_str(size)}")
         for name, array in arrays.items():
-            V.graph.removed_buffers.discard(array.get_name())  # unread, but the template writes it
+            V.graph.removed_buffers.discard(
+                array.get_name()
+            )  # The template writes it, read or not.
             code.writeline(f"{name} = {kernel.args.output(array.get_name())}")
         results = self.buffer.results if self.buffer else []
         text = Renderer(kernel, launch, results, self.consumers).render()
@@ -121,7 +123,7 @@ class KernelWriter:
             "constants": {signature[i].name: 1 for i in equal_1_arg_indices(signature)},
             "configs": [config_of(signature)],
             "reset_to_zero": self._arguments(self._updated(starts_zeroed=True)),
-            "launch_pdl": False,  # our kernels never wait on the one before
+            "launch_pdl": False,  # Our kernels do not wait for the one before.
         }
         inductor_meta = self._inductor_meta()
         inductor_meta["declared_constexpr_names"] = constants
@@ -157,7 +159,7 @@ class KernelWriter:
             name = f"triton_addplug_{self.launch.template}_{wrapper.next_kernel_suffix()}"
             wrapper.src_to_kernel[anonymous] = name
             text = f"\n{source(name).strip()}\n"
-            if AsyncCompile.use_process_pool():  # it compiles while the next kernels are written
+            if AsyncCompile.use_process_pool():  # It compiles while the next kernels are written.
                 AsyncCompile().triton(name, text)
             text = text.replace("\\", "\\\\").replace("'''", "\\'\\'\\'")
             wrapper.define_kernel(
@@ -165,8 +167,8 @@ class KernelWriter:
                 f"async_compile.triton({name!r}, '''{text}''', device_str={self.device.type!r})",
                 "\n".join(get_kernel_metadata(self.nodes, wrapper)),
             )
-            if inductor_meta["asserts_need_real_inputs"] and torch_is_before("2.16"):
-                _keep_out_of_tuning_block(name)
+            if inductor_meta["asserts_need_real_inputs"]:
+                keep_out_of_tuning_block(name)
         grids = [grid for grid in self.grids if not grid.is_number]
         wrapper.write_triton_header_once()
         wrapper.generate_kernel_call(
@@ -191,7 +193,7 @@ class KernelWriter:
         grids = [str(grid) if grid.is_number else f"_grid_{i}" for i, grid in enumerate(self.grids)]
         return {
             **self.kernel.inductor_meta_common(),
-            "assert_indirect_indexing": True,  # a bad index is an error, whatever else is set
+            "assert_indirect_indexing": True,  # A bad index is an error, whatever else is set.
             "grid_type": "PrecomputedGrid",
             "precomputed_grids": [
                 {
@@ -220,17 +222,8 @@ class KernelWriter:
         return sorted({args.output(name) for name in written})
 
 
-def _keep_out_of_tuning_block(name: str) -> None:
-    """Before torch 2.16, the block that tunes while compiling launches every kernel."""
-    wrapper = V.graph.wrapper_code
-    if inductor_config.triton.autotune_at_compile_time:
-        wrapper.kernel_autotune_names.add(name)
-        if V.graph.cpp_wrapper:
-            wrapper.kernel_autotune_calls.writeline(f"{name}.{Tuner.save_first_config.__name__}()")
-
-
 def _complete(configs: list[Config]) -> list[Config]:
-    """Loops ask for their own pipelining."""
+    """Turns pipelining off for the kernel. A template's loop asks for it where it pays."""
     return [config | {"num_stages": 1} for config in configs]
 
 

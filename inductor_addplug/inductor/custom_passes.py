@@ -9,7 +9,6 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
 from ..graph.nodes import context_of
-from .scheduling import PointwiseHook, install_scheduling
 
 _GRAPH_HOOKS = "joint_custom_post_pass", "post_grad_custom_pre_pass", "post_grad_custom_post_pass"
 _BEFORE_FUSION = "_pre_fusion_custom_pass"
@@ -48,13 +47,13 @@ class _GraphPasses(CustomGraphPass):
 
 
 class _SchedulerPasses(_SchedulerPassBase):
-    def __init__(self, users: list[Any], frame: PointwiseHook, key: _CacheKey) -> None:
-        self.users, self.frame, self.key = users, frame, key
+    def __init__(self, users: list[Any], ours: Callable[[list[Any]], None], key: _CacheKey) -> None:
+        self.users, self.ours, self.key = users, ours, key
 
     def __call__(self, nodes: list[Any]) -> list[Any]:
         for run in self.users:
             nodes = run(nodes)
-        install_scheduling(nodes, self.frame)
+        self.ours(nodes)
         return nodes
 
     def uuid(self) -> Any:
@@ -68,7 +67,7 @@ def chain_passes(
     before_partition: Callable[[Graph], None],
     before_patterns: Callable[[Graph], None],
     after_patterns: Callable[[Graph], None],
-    frame: PointwiseHook,
+    before_fusion: Callable[[list[Any]], None],
 ) -> dict[str, Any]:
     """Config patches that add our passes. With no `key`, the graph caches are bypassed."""
     users = {
@@ -83,7 +82,7 @@ def chain_passes(
             name: _GraphPasses(users[name], passes, cache_key)
             for name, passes in zip(_GRAPH_HOOKS, ours, strict=True)
         },
-        _BEFORE_FUSION: _SchedulerPasses(users[_BEFORE_FUSION], frame, cache_key),
+        _BEFORE_FUSION: _SchedulerPasses(users[_BEFORE_FUSION], before_fusion, cache_key),
     }
 
 

@@ -34,7 +34,7 @@ def freeze_reads(load: Callable[..., Any], extents: Sequence[Expr]) -> list[str]
 
 
 class Producer:
-    """A tensor that is never stored: `load(*coordinates)` is inlined wherever it is read."""
+    """A prologue: `load(*coordinates)` is inlined wherever the template reads it."""
 
     def __init__(
         self, load: Callable[..., Any], extents: Sequence[Expr], dtype: torch.dtype
@@ -88,7 +88,8 @@ class Launch:
     grid: Callable[[Config], Expr]
     sizes: Mapping[str, Expr]
     options: Mapping[str, Any] = field(default_factory=dict)
-    producers: Mapping[str, Producer | Sequence[Producer]] = field(default_factory=dict)
+    # Each is a `Producer`, or a list of them to any depth.
+    producers: Mapping[str, Any] = field(default_factory=dict)
     functions: Mapping[str, Function] = field(default_factory=dict)
     updates: Mapping[str, Pointer] = field(default_factory=dict)
     # New buffers. The template writes `arrays` itself, and hands `results` to `consume`.

@@ -21,6 +21,7 @@ from torch._inductor import dependencies
 from torch._inductor.loop_body import LoopBody, MemoryUsageType
 from torch._inductor.utils import IndentedBuffer, triton_type, upcast_compute_type
 from torch._inductor.virtualized import OpsWrapper, V, ops
+from torch.utils._pytree import tree_map
 
 from .kernel import InliningKernel, conjunction
 from .launch import Launch, Pointer, Producer, Space
@@ -72,11 +73,9 @@ class Renderer:
 
     def render(self) -> str:
         calls: dict[str, Any] = {"consume": self.consume}
-        for name, producer in self.launch.producers.items():
-            if isinstance(producer, Producer):
-                calls[name] = functools.partial(self.produce, producer)
-            else:
-                calls[name] = [functools.partial(self.produce, member) for member in producer]
+        calls |= tree_map(
+            lambda one: functools.partial(self.produce, one), dict(self.launch.producers)
+        )
         for name, pointer in self.launch.updates.items():
             calls[name] = functools.partial(self.locate, pointer)
         template = _TEMPLATES.get_template(f"{self.launch.template}.py.jinja")
@@ -92,7 +91,7 @@ class Renderer:
         with self.kernel.snippet() as lines:
             value = OpsWrapper._unwrap(producer.body(self._enter(coordinates, producer.extents)))
         text = f"{value}.to({triton_type(upcast_compute_type(producer.dtype))})"
-        if len(coordinates) == 1:  # it may serve as an address, even where it is one value
+        if len(coordinates) == 1:  # It may serve as an address, even where it is one value.
             text = f"tl.broadcast_to({text}, {next(iter(coordinates))}.shape)"
         return self._mark(lines) + text
 

@@ -1,8 +1,9 @@
-"""Stock's Triton scheduling for one graph, with our launches and frames written by us."""
+"""Stock's Triton scheduling for one graph, with our own kernels written by us."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.virtualized import V
@@ -15,7 +16,8 @@ from .codegen import KernelWriter
 from .launch import Launch
 from .sizes import product, ravel
 
-# Given the nodes of a kernel and the template that already hosts them, if any: a frame, or None.
+# It is given a kernel's nodes, and the template of ours that already hosts them, if any.
+# It returns the launch of a pointwise template, or None to leave the kernel as it is.
 PointwiseHook = Callable[[Sequence[Any], str | None], Launch | None]
 
 
@@ -26,9 +28,9 @@ def origins(nodes: Sequence[Any]) -> list[Node]:
 class Scheduling(TritonScheduling):
     kernel_type = StockKernel
 
-    def __init__(self, scheduler: Any, frame: PointwiseHook) -> None:
+    def __init__(self, scheduler: Any, pointwise: PointwiseHook) -> None:
         super().__init__(scheduler)
-        self.frame = frame
+        self.pointwise = pointwise
 
     def can_fuse(self, first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
         buffer = first.get_template_node()
@@ -46,13 +48,13 @@ class Scheduling(TritonScheduling):
             return super().codegen_template(template, epilogue, prologue, **kwargs)
         nodes = [template, *epilogue]
         self._write(buffer.launch, nodes, buffer)
-        if buffer.launch.decisions:  # helper launches share the site's origins
-            self.frame(nodes, buffer.launch.template)
+        if buffer.launch.decisions:  # A helper launch has the same origins, but no adds.
+            self.pointwise(nodes, buffer.launch.template)
         return None
 
     def codegen_node(self, node: Any) -> Any:
         nodes = [n for n in node.get_nodes() if n.get_name() not in self.scheduler.removed_ops]
-        launch = self.frame(nodes, None)
+        launch = self.pointwise(nodes, None)
         if launch is None:
             return super().codegen_node(node)
         return self._write(launch, nodes, None)
@@ -64,18 +66,25 @@ class Scheduling(TritonScheduling):
             report.record(decision.node, launch.template, decision.reason, origins(nodes))
 
 
-def install_scheduling(nodes: Sequence[Any], frame: PointwiseHook) -> None:
-    """Swap the Triton backend of these nodes' scheduler, and of no other."""
+def install_scheduling(
+    nodes: Sequence[Any], is_ours: Callable[[torch.device], bool], pointwise: PointwiseHook
+) -> None:
+    """Swaps the Triton backend of these nodes' scheduler, and of no other."""
     _invite_consumers(nodes)
     for node in nodes:
         device, scheduler = node.get_device(), node.scheduler
-        if node.is_extern() or device is None or device.type not in ("cuda", "cpu"):
+        if (
+            node.is_extern()
+            or device is None
+            or device.type not in ("cuda", "cpu")
+            or not is_ours(device)
+        ):
             continue
         backend = scheduler.get_backend(device)
         if type(backend) is TritonScheduling:
-            scheduler.backends[device] = Scheduling(scheduler, frame)
+            scheduler.backends[device] = Scheduling(scheduler, pointwise)
         elif type(getattr(backend, "_triton_scheduling", None)) is TritonScheduling:
-            backend._triton_scheduling = Scheduling(scheduler, frame)
+            backend._triton_scheduling = Scheduling(scheduler, pointwise)
 
 
 def _invite_consumers(nodes: Sequence[Any]) -> None:

@@ -1,24 +1,34 @@
 """Compiling and timing a kernel's configs. Generated kernels import this."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from ..workarounds.lane_overflow import Guarded
+from ..hardware.binaries import compile_binary
+from ..hardware.timing import time_calls
+from ..workarounds import lane_overflow
 
 _RUNS = 5
-_HOST_LEAD_CYCLES = 1_000_000
+_HOST_LEAD_MS = 0.5
 
 
-class Tuner(Guarded):
+class Tuner(CachingAutotuner):
+    def _create_compile_options(self, config: Any, meta: dict[str, Any]) -> dict[str, Any]:
+        return lane_overflow.corrected(self.fn, meta, super()._create_compile_options(config, meta))
+
     def _precompile_worker(self) -> None:
         """Stock compiles configs in turn. It then finds them cached, or meets their errors."""
+
+        def compile_ahead(config: Any, meta: dict[str, Any]) -> None:
+            compile_binary(self.fn, meta, self._create_compile_options(config, meta))
+
         with ThreadPoolExecutor() as threads:
             for config in self.configs or ():
-                meta = self._create_compile_meta(config)
-                threads.submit(self._create_compile_options, config, meta)  # which compiles
+                threads.submit(compile_ahead, config, self._create_compile_meta(config))
         super()._precompile_worker()
 
     def save_first_config(self) -> None:
@@ -31,20 +41,14 @@ class Tuner(Guarded):
         """Stock's timer counts the host's launch time, which drowns kernels under 100 µs."""
         stream = torch.cuda.current_stream()
         cache_bytes = torch.cuda.get_device_properties(stream.device).L2_cache_size
-        evictor_bytes = min(cache_bytes, self._uncopied_bytes(args))
-        evictor = torch.empty(evictor_bytes // 4, dtype=torch.float32, device=stream.device)
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_RUNS)]
-        for start, end in events:
+
+        def prepare() -> Callable[[], Any]:
             own_args, own_kwargs = self.maybe_clone_args((), *args, **kwargs)
             self.reset_to_zero_args(*args, **kwargs)
-            evictor.sum()
-            torch.cuda._sleep(_HOST_LEAD_CYCLES)
-            start.record()
-            launcher(*own_args, **own_kwargs, stream=stream.cuda_stream)
-            end.record()
-            del own_args, own_kwargs  # one copy at a time
-        stream.synchronize()
-        return float(min(start.elapsed_time(end) for start, end in events))
+            return functools.partial(launcher, *own_args, **own_kwargs, stream=stream.cuda_stream)
+
+        evictor_bytes = min(cache_bytes, self._uncopied_bytes(args))
+        return min(time_calls(prepare, _RUNS, _HOST_LEAD_MS, evictor_bytes)) / 1e3
 
     def _uncopied_bytes(self, args: Sequence[Any]) -> int:
         """What tuning may take beside its copies, and still no more than double the call."""

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
-from ..add import is_add
 from ..graph.nodes import is_pointwise, value
 from ..graph.shapes import is_empty, is_one, memory_order, numel_hint
 from ..hardware.targets import Ascend
 from ..report import Refusal
 from ..settings import Settings
+from ..sites.add import is_add
 from .expressions import Code, is_expressible
 from .fusion import FusionGroup
 from .spec import KernelSpec

@@ -5,33 +5,29 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..graph.nodes import value
+from ..graph.nodes import RESHAPES, value
 from ..graph.shapes import is_one, same_sizes
 from .spec import DimMap, axis_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_RESHAPES = (
-    *(aten.view.default, aten.reshape.default, aten.alias.default, aten.unsqueeze.default),
-    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
-)
 FLIPS = (prims.rev.default, aten.flip.default)
 
 
 def broadcast(node: Node, dim_map: DimMap) -> DimMap:
-    """The dim_map of a tensor whose last dimensions line up with the last of `dim_map`."""
+    """The map of a tensor whose last dimensions line up with the last of `dim_map`."""
     shape = value(node).shape
     padded = [*[None] * len(shape), *dim_map][len(dim_map) :]
     return tuple(None if is_one(size) else at for size, at in zip(shape, padded, strict=True))
 
 
 def source_dims(node: Node) -> DimMap | None:
-    """If the node only rearranges its source: the source's dim_map in a frame that is the node."""
-    if node.target not in (*_RESHAPES, *FLIPS, aten.permute.default, aten.expand.default):
+    """If the node only rearranges its source: the source's map, relative to the node."""
+    if node.target not in (*RESHAPES, *FLIPS, aten.permute.default, aten.expand.default):
         return None
     source, shape = node.args[0], value(node).shape
     dims: list[Any] = list(range(len(shape)))
-    if node.target in _RESHAPES:
+    if node.target in RESHAPES:
         long = [dim for dim in dims if not is_one(shape[dim])]
         sizes = value(source).shape
         if not same_sizes([size for size in sizes if not is_one(size)], [shape[d] for d in long]):
@@ -45,7 +41,7 @@ def source_dims(node: Node) -> DimMap | None:
 
 
 def compose(dims: DimMap, dim_map: DimMap) -> DimMap:
-    """From a dim_map relative to a node, and the node's own, to a dim_map in the frame."""
+    """From a map relative to a node, and the node's own, to a map into the iteration space."""
 
     def follow(dim: int | None) -> int | None:
         at = None if dim is None else dim_map[axis_of(dim)]
@@ -55,7 +51,7 @@ def compose(dims: DimMap, dim_map: DimMap) -> DimMap:
 
 
 def invert(dims: DimMap, rank: int) -> DimMap:
-    """The dim_map of a node of this rank, relative to the source that `dims` describes."""
+    """The map of a node of this rank, relative to the source that `dims` describes."""
     inverse: list[int | None] = [None] * rank
     for own, dim in enumerate(dims):
         if dim is not None:

@@ -88,7 +88,7 @@ def triton_type(dtype: torch.dtype) -> str:
 
 
 class Code:
-    """A stage, while it is being written."""
+    """A stage, while it is being written. It is the `Arithmetic` of monoids on Ascend."""
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix

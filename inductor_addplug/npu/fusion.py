@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from .. import report
-from ..add import is_add
 from ..graph.building import call, erase_unused
-from ..graph.nodes import arguments, context_of, value
+from ..graph.nodes import arguments, context_of, device_of, uniform_value, value
 from ..graph.shapes import same_sizes
 from ..graph.size_nodes import as_arguments
+from ..sites.add import is_add
 from . import runtime
 from .dim_maps import FLIPS, broadcast, compose, invert, source_dims
 from .expressions import Code, Value, evaluate, is_expressible
@@ -28,13 +27,6 @@ aten, prims = torch.ops.aten, torch.ops.prims
 # More than this on either side would leave too little of the Unified Buffer for a tile.
 _MOST_NEIGHBOURS = 24
 DECLINED = "addplug_declined"  # marks a node that has been left to torch_npu
-
-
-def constant_of(node: Node) -> float | None:
-    """The number that fills a tensor which is made in the graph."""
-    position = {aten.full.default: 1, aten.scalar_tensor.default: 0}.get(node.target)
-    number = None if position is None else node.args[position]
-    return number if isinstance(number, int | float) else None
 
 
 def _is_counter(node: Node) -> bool:
@@ -51,7 +43,7 @@ def _is_fusable(node: Node) -> bool:
 
 
 class FusionGroup:
-    """`results` are the site's own, with their places in its frame.
+    """`results` are the site's own, with their maps into its iteration space.
 
     A gather is fused only if its index varies along `scalar_axes` alone, since the chip would
     otherwise read it one element at a time. Likewise a flip, only along `flippable`.
@@ -152,7 +144,7 @@ class FusionGroup:
 
     def _compute(self, code: Code, node: Node, dim_map: DimMap) -> Value:
         dtype = value(node).dtype
-        if (number := constant_of(node)) is not None:
+        if (number := uniform_value(node)) is not None:
             return code.cast(number, dtype)
         if _is_counter(node):
             position, given = code.load(Operand(None, dtype, dim_map)), arguments(node)
@@ -196,12 +188,8 @@ class FusionGroup:
         return Operand(f"in{self.inputs.index(node)}", value(node).dtype, dim_map)
 
     def _tensor_of_number(self, number: Node) -> Node:
-        options = {"dtype": torch.int64, "device": self.device}
+        options = {"dtype": torch.int64, "device": device_of(self.site)}
         return self._call(aten.full.default, [], number, **options)
-
-    @property
-    def device(self) -> torch.device:
-        return tree_leaves(value(self.site))[0].device
 
     def storing(self, code: Code) -> Stage:
         """Ends the stage that works out the outputs."""
@@ -224,7 +212,7 @@ class FusionGroup:
         layouts = [size for fake in fakes for size in (*fake.shape, *fake.stride())]
         sizes = self._sizes(extents), self._sizes(layouts)
         op = runtime.run_indexed if spec.has_indices else runtime.run
-        made = self._call(op, to_text(spec), self.inputs, *sizes, self.device)
+        made = self._call(op, to_text(spec), self.inputs, *sizes, device_of(self.site))
         self._hand_over(made, range(len(fakes)), spec.template, reason)
 
     def commit_update(

@@ -1,4 +1,4 @@
-"""The spellings of a gather, as the dimensions that its indices address and those that follow."""
+"""The ATen forms of a gather, as the dimensions that its indices address and those that follow."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..graph.nodes import arguments, came_from, is_broadcast, value
+from ..graph.nodes import GATHERS, arguments, came_from, is_broadcast, value
 from .dim_maps import broadcast
 from .expressions import CHIP_DTYPES
 from .spec import ROW_BYTES, DimMap
@@ -15,7 +15,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 
 class Gather(NamedTuple):
-    """Places are relative to the result."""
+    """Its maps are relative to the result."""
 
     source: Node
     dim_map: DimMap
@@ -24,14 +24,14 @@ class Gather(NamedTuple):
 
 
 def read_gather(node: Node) -> Gather | None:
+    if node.target not in GATHERS:
+        return None
     if node.target is aten.index.Tensor:
         indices = list(node.args[1])
     elif node.target is aten.embedding.default:
         indices = [node.args[1]]
-    elif node.target in (aten.index_select.default, aten.gather.default):
-        indices = [None] * (node.args[1] % max(value(node).ndim, 1)) + [node.args[2]]
     else:
-        return None
+        indices = [None] * (node.args[1] % max(value(node).ndim, 1)) + [node.args[2]]
     source, rank = node.args[0], value(node).ndim
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     first, last = min(given), max(given)

@@ -1,4 +1,4 @@
-"""Scatter-adds. The iteration_shape is the axes of the output, followed by those of the entries."""
+"""Scatter-adds. The iteration space has the axes of the output, and then those of the entries."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,15 +7,13 @@ import torch
 from torch.fx import Node
 
 from .. import report
-from ..graph.nodes import accumulator_type, arguments, came_from, uniform_value, value
+from ..graph.nodes import accumulator_type, came_from, uniform_value, value
 from ..graph.shapes import numel_hint
-from ..hardware.targets import Ascend, must_repeat
-from ..passes.embedding_backward import RESPELLINGS
+from ..hardware.targets import Ascend
 from ..passes.inplace import may_overwrite_base
 from ..report import Refusal
-from ..scatter.problem import ScatterSite
 from ..settings import Settings
-from ..sites import scatter_forms as spellings
+from ..sites.scatter import ScatterSite
 from .dim_maps import broadcast
 from .expressions import Code, Value
 from .fusion import FusionGroup
@@ -26,34 +24,24 @@ aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def is_scatter(node: Node) -> bool:
-    return node.target in RESPELLINGS or spellings.is_scatter(node)
-
-
-def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
-    if node.target is aten._embedding_bag_backward.default:
-        return Refusal("the backward of embedding_bag has no kernel for Ascend")
-    if node.target in RESPELLINGS:
-        for scatter in RESPELLINGS[node.target](node, **arguments(node)):
-            claim(scatter, chip, replace(settings, force=True))
-        return None
-    site = spellings.read(node)
-    if isinstance(site, Refusal):
-        return site
+def claim(site: ScatterSite, chip: Ascend, settings: Settings) -> Refusal | None:
+    node = site.node
+    if site.bag:
+        return Refusal("embedding_bag and its backward have no kernel for Ascend")
     if site.combiner != "sum" or not site.include_self:
         return Refusal("only plain sums have a kernel for Ascend")
     if site.fetches == "ranks":
         return Refusal("ranks come from a sort, since an atomic's old value is unsafe on Ascend")
 
     dtype = site.output.dtype
-    is_ordered = must_repeat() and dtype.is_floating_point
+    is_ordered = settings.deterministic and dtype.is_floating_point
     width = numel_hint(site.shape[axis] for axis in site.column_axes)
     # Decomposed, `index_add` would accept a negative index.
     stock_is_wrong = dtype in _HALVES or is_ordered or came_from(node, "index_add") or site.fetches
     if width * dtype.itemsize < ROW_BYTES and not (stock_is_wrong or settings.force):
         return Refusal("its rows are narrower than the 32 bytes that the chip moves at once")
     if site.fetches:
-        template, reason = "serial_fetch_add", "the entries of a row must run in mirror"
+        template, reason = "serial_fetch_add", "the entries of a row must run in turn"
     elif is_ordered:
         template, reason = "sorted_segments", "deterministic algorithms fix the order of each sum"
     elif dtype == torch.int64:
@@ -65,8 +53,8 @@ def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
 
 
 def _build(site: ScatterSite, spec: KernelSpec, reason: str) -> None:
-    node, given, dtype = site.node, arguments(site.node), site.output.dtype
-    rank, base = len(site.shape), node.args[0]
+    node, base, dtype, rank = site.node, site.base, site.output.dtype, len(site.shape)
+    assert base is not None
     entries = list(range(rank, rank + len(site.entry_axes)))
     columns = {site.follows[axis]: axis for axis in site.column_axes}
     axes = columns | dict(zip(site.entry_axes, entries, strict=True))
@@ -76,20 +64,18 @@ def _build(site: ScatterSite, spec: KernelSpec, reason: str) -> None:
 
     in_place = spec.template == "atomic_rows" and wide == dtype and _overwrites_input(node, base)
     results: dict[Node, Any] = {node: range(rank)}
-    if site.fetches:  # what each entry found, and then its row's last entry
+    if site.fetches:  # The results are what each entry found, and its row's last entry.
         results = {user: entering for user in sorted(node.users, key=lambda user: user.args[1])}
     alone = in_place or site.fetches
     group = FusionGroup(node, results, [*site.rows, *entries], takes_consumers=not alone)
 
     before, after = Code("entry"), Code("value")
-    source = next(given[name] for name in ("source", "values", "src", "value") if name in given)
-    term = before.convert(group.read(before, source, entering), dtype)
-    if (alpha := group.read(before, given.get("alpha", 1), ())) != 1:
+    term = before.convert(group.read(before, site.source, entering), dtype)
+    if (alpha := group.read(before, site.alpha, ())) != 1:
         term = before.apply("mul", dtype, term, alpha)
 
-    indices = [index for index in given.get("indices", [given.get("index")]) if index is not None]
     indexed_dims = []
-    for index, (axis, end, _) in zip(indices, site.indices, strict=True):
+    for index, axis, end, _ in site.indices:
         varies = broadcast(index, [at if at in entries else None for at in entering[:end]])
         indexed_dims.append(
             IndexedDim(axis, group.operand(index, varies), site.wraps, report.op_name(node))

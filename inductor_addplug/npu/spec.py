@@ -1,7 +1,6 @@
 """What one call computes, in a form that holds for any sizes and strides.
 
 A spec travels as text in its graph, so a graph from a cache needs nothing from its compilation.
-The *frame* is the space that it iterates over.
 """
 
 import json
@@ -15,8 +14,8 @@ from ..hardware.targets import Ascend
 
 ROW_BYTES = 32  # the chip moves and computes whole blocks of this size
 
-# For each dimension of a tensor, the axis of the frame that it follows: `~axis` if it does so
-# backwards, and None if it follows none.
+# For each dimension of a tensor, the axis of the iteration space that it follows: `~axis` if it
+# does so backwards, and None if it follows none.
 DimMap = Sequence[int | None]
 
 

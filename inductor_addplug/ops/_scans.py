@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import library
+from .. import library, monoids
 from ..graph.nodes import DTYPES, FLOAT_DTYPES
 from ..hardware.targets import DEVICE_TYPES, interpreting
+from ..monoids import State
 from ._checks import check_broadcasts, check_dtype, check_shape, check_tensors, checked_dim
 from ._eager import inclusive_scan, is_transformed, needs_grad, run
 
@@ -38,8 +39,8 @@ def scan(
         raise ValueError(f"{op}: `xs` must hold at least one tensor")
     named = {"xs" if is_single else f"xs[{i}]": tensor for i, tensor in enumerate(tensors)}
     check_tensors(op, **named, **({} if starts is None else {"starts": starts}))
-    if not callable(combine) and combine not in library.JOINS:
-        names = ", ".join(library.JOINS)
+    if not callable(combine) and combine not in monoids.OPERATORS:
+        names = ", ".join(monoids.OPERATORS)
         raise ValueError(f"{op}: `combine` must be a function or one of {names}, not {combine!r}")
     shape = tensors[0].shape
     for name, tensor in named.items():
@@ -64,7 +65,7 @@ def _first_values(tensors: list[Tensor], combine: Any, identity: Any) -> list[An
     if identity is None:
         if callable(combine):
             raise ValueError("scan: `identity` must be given for an exclusive scan by a function")
-        return [library.identity_of(combine, tensor.dtype) for tensor in tensors]
+        return [monoids.identity_of(combine, tensor.dtype) for tensor in tensors]
     fills = list(identity) if isinstance(identity, tuple | list) else [identity] * len(tensors)
     if len(fills) != len(tensors) or not all(isinstance(fill, int | float) for fill in fills):
         raise ValueError(f"scan: `identity` must be one number or {len(tensors)}, not {identity!r}")
@@ -97,22 +98,28 @@ def _scan(
     if isinstance(combine, str):
         return [inclusive_scan(x, dim, combine, None, starts, reverse) for x in xs]
 
-    def join(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
+    def by_function(_: Any, earlier: State, later: State) -> State:
         if is_single:
             return [combine(earlier[0], later[0])]
         return list(combine(tuple(earlier), tuple(later)))
+
+    # Scans by doubling need no identity, and the templates make one up.
+    monoid = monoids.Monoid(tuple(x.dtype for x in xs), (), by_function)
+    monoid = monoid if starts is None else monoids.segmented(monoid)
+
+    def join(earlier: State, later: State) -> State:
+        return monoid.combine(monoids.EagerArithmetic(), earlier, later)
 
     states = [*xs] if starts is None else [*xs, starts]
     states = [state.flip(dim) if reverse else state for state in states]
     # Torch differentiates its own operator with memory quadratic in the length.
     is_differentiated = needs_grad(xs) or _closure_needs_grad(combine, xs, dim, is_single)
     by_doubling = is_differentiated or is_transformed()
-    joining = join if starts is None else library.restarting(join)
-    results = _scan_by_function(joining, states, dim, by_doubling)
+    results = _scan_by_function(join, states, dim, by_doubling)
     return [result.flip(dim) if reverse else result for result in results[: len(xs)]]
 
 
-def _scan_by_function(join: Any, xs: list[Tensor], dim: int, by_doubling: bool) -> list[Tensor]:
+def _scan_by_function(join: Any, xs: list[Tensor], dim: int, by_doubling: bool) -> State:
     has_templates = torch.compiler.is_compiling() and (
         xs[0].device.type in DEVICE_TYPES or _INTERPRETING
     )

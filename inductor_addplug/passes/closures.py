@@ -1,25 +1,17 @@
 """The combine function of an `associative_scan`, and the outside values that it closes over."""
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Node, map_arg
 
 from ..graph.building import call
+from ..sites.scan import closure_of, function_of
 
 aten = torch.ops.aten
 
 
-def function_of(scan: Node) -> GraphModule:
-    return getattr(scan.graph.owning_module, scan.args[0].target)
-
-
-def used_closure(scan: Node) -> list[Node]:
-    """The outside tensors and numbers that the function computes with."""
-    return [outer for inner, outer in _closure(scan).items() if inner.users]
-
-
 def simplify_function(scan: Node) -> None:
     """Makes the function one of scalars: two states, and then the values in `used_closure`."""
-    function, closure = function_of(scan), _closure(scan)
+    function, closure = function_of(scan), closure_of(scan)
     graph = function.graph
     # Constants were traced with the shape of one step.
     for node in list(graph.nodes):
@@ -45,9 +37,3 @@ def simplify_function(scan: Node) -> None:
         graph.erase_node(unused)
     scan.update_arg(2, tuple(closure.values()))
     function.recompile()
-
-
-def _closure(scan: Node) -> dict[Node, Node]:
-    """From the function's further parameters to the values that they are given."""
-    parameters = function_of(scan).graph.find_nodes(op="placeholder")
-    return dict(zip(parameters[2 * len(scan.args[1]) :], scan.args[2], strict=True))

@@ -1,4 +1,4 @@
-"""The backward of `embedding`, respelled as plain scatter-adds. Each rule returns its scatters."""
+"""The backward of `embedding`, rewritten as plain scatter-adds. Each rule returns its scatters."""
 
 import functools
 from collections.abc import Sequence
@@ -8,13 +8,13 @@ import torch
 from torch.fx import Node
 
 from ..graph import building
-from ..graph.nodes import value
+from ..graph.nodes import context_of, value
 from ..graph.size_nodes import as_arguments
 
 aten = torch.ops.aten
 
 
-def _embedding_backward(
+def rewrite_dense_backward(
     node: Node,
     grad_output: Node,
     indices: Node,
@@ -45,14 +45,22 @@ def _embedding_backward(
     return scatters
 
 
-def _masked_put(node: Node, mask: Node, indices: Any, values: Node, **_: Any) -> Sequence[Node]:
+def rewrite_masked_put(
+    node: Node, mask: Node, indices: Any, values: Node, **_: Any
+) -> Sequence[Node]:
     """Embedding backward from torch 2.14 on. An index may be anything where the mask is off."""
     call = functools.partial(building.call, node, node)
+
+    def reused(op: Any, *args: Any) -> Node:
+        """Embeddings of one index then still have one index, and so can share a sort."""
+        twins = (user for user in args[0].users if (user.target, user.args) == (op, args))
+        usable = (twin for twin in twins if twin < node and context_of(twin) == context_of(node))
+        return next(usable, None) or call(op, *args)
 
     def clamped(axis: int, index: Node) -> Node:
         size = value(node).shape[axis]
         low, high = as_arguments([-size, size - 1], node.prev, ())
-        return call(aten.clamp_max.default, call(aten.clamp_min.default, index, low), high)
+        return reused(aten.clamp_max.default, reused(aten.clamp_min.default, index, low), high)
 
     zero = call(aten.full.default, [], 0, dtype=value(values).dtype, device=value(node).device)
     safe = [index and clamped(axis, index) for axis, index in enumerate(indices)]
@@ -60,9 +68,3 @@ def _masked_put(node: Node, mask: Node, indices: Any, values: Node, **_: Any) ->
     scatter = call(aten.index_put.default, node.args[0], safe, kept, True)
     building.replace(node, scatter)
     return [scatter]
-
-
-RESPELLINGS: dict[Any, Any] = {
-    aten.embedding_dense_backward.default: _embedding_backward,
-    aten._unsafe_masked_index_put_accumulate.default: _masked_put,
-}

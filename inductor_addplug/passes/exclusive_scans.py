@@ -1,4 +1,4 @@
-"""Exclusive scans, as people spell them: a scan with a `cat` or `pad`, and a slice.
+"""Exclusive scans, as people write them: a scan with a `cat` or `pad`, and a slice.
 
 Two identities move all of that in front of the scan, where it is inlined into the loads:
 
@@ -6,90 +6,38 @@ Two identities move all of that in front of the scan, where it is inlined into t
     cat([identity, scan(x)])  = scan(cat([identity, x]))
 """
 
-import math
 from typing import Any
 
 import torch
-from torch._inductor import lowering
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .. import library
 from ..graph.building import call, can_replace, erase_unused, replace
-from ..graph.nodes import arguments, context_of, is_pointwise, uniform_value, value
-from ..graph.shapes import is_empty
-from ..inductor.retarget import obstacle, retarget
+from ..graph.nodes import arguments, context_of, uniform_value, value
+from ..monoids import identity_of
+from ..report import Refusal
+from ..sites.scan import ScanSite, read
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_IDENTITIES = {
-    aten.cumsum.default: 0,
-    aten.cumprod.default: 1,
-    aten.logcumsumexp.default: -math.inf,
-}
-_MOST_INLINED_PARTS = 3
-
 
 def absorb_shifts(scan: Node) -> Node:
-    """The scan that stands in this one's place afterwards."""
-    if scan.target is library.scan:
-        scan = _spell_out(scan)
-    while _identity(scan) is not None and value(scan).ndim:
+    """Returns the scan that stands in this one's place afterwards."""
+    while (identity := _identity(read(scan))) is not None:
         axis = arguments(scan)["dim"] % value(scan).ndim
-        moved = _move_truncation(scan, axis) or _move_prefix(scan, axis)
+        moved = _move_truncation(scan, axis) or _move_prefix(scan, axis, identity)
         if moved is None:
             break
         scan = moved
     return scan
 
 
-def inline_concatenations(scan: Node) -> None:
-    """Stock would store a `cat` that only this scan reads."""
-    pending = list(scan.all_input_nodes)
-    while pending:
-        node = pending.pop()
-        if len(node.users) != 1:
-            continue
-        if node.target is aten.cat.default and _is_simple_cat(node) and not obstacle(node):
-            _inline(node)
-        elif is_pointwise(node) or node.target in (aten.slice.Tensor, prims.rev.default):
-            pending += node.all_input_nodes
-
-
-def _identity(scan: Node) -> Any:
-    if scan.target is library.scan and scan.args[3:5] == (None, None):
-        return library.identity_of(scan.args[2], value(scan).dtype)
-    return _IDENTITIES.get(scan.target)
-
-
-def _spell_out(scan: Node) -> Node:
-    """Our own operator's direction and lag, as the flips and pads that every scan understands."""
-    x, axis, combine, gate, starts, reverse, lagged = scan.args
-
-    def flip(node: Node) -> Node:
-        return call(scan, scan, prims.rev.default, node, [axis]) if reverse else node
-
-    def prepare(node: Node | None) -> Node | None:
-        if node is None or not lagged or is_empty(value(node).shape):
-            return node and flip(node)
-        padding = [0, 0] * (value(node).ndim - 1 - axis) + [1, -1]
-        return call(scan, scan, aten.constant_pad_nd.default, flip(node), padding, 0)
-
-    operands = flip(x), axis, combine, prepare(gate), prepare(starts), False, False
-    plain = call(scan, scan, library.scan, *operands)
-    replace(scan, flip(plain))
-    return plain
-
-
-def _is_simple_cat(cat: Node) -> bool:
-    parts = [value(part) for part in cat.args[0]]
-    alike = all(part.dtype == value(cat).dtype and not is_empty(part.shape) for part in parts)
-    return alike and len(parts) <= _MOST_INLINED_PARTS
-
-
-def _inline(cat: Node) -> None:
-    parts, axis = cat.args[0], arguments(cat)["dim"] % value(cat).ndim
-    retarget(cat, lambda lowered: lowering.pointwise_cat(lowered(parts), axis))
+def _identity(site: ScanSite | Refusal) -> Any:
+    """None where the rules do not apply: to all but a single value under a named combiner."""
+    if isinstance(site, Refusal) or not site.combiner or not site.shape or site.helper_count:
+        return None
+    is_single = isinstance(value(site.node), torch.Tensor)
+    return identity_of(site.combiner, site.outputs[0].dtype) if is_single else None
 
 
 def _move_truncation(scan: Node, axis: int) -> Node | None:
@@ -108,10 +56,10 @@ def _keeps_start(node: Node, axis: int) -> bool:
     return given["dim"] % value(node).ndim == axis and not given["start"] and given["step"] == 1
 
 
-def _move_prefix(scan: Node, axis: int) -> Node | None:
+def _move_prefix(scan: Node, axis: int, identity: float) -> Node | None:
     if len(scan.users) != 1:
         return None
-    (joined,), identity, dtype = scan.users, _identity(scan), value(scan).dtype
+    (joined,), dtype = scan.users, value(scan).dtype
     is_cat = joined.target is aten.cat.default and _prepends(joined, scan, axis, identity)
     is_pad = joined.target is aten.constant_pad_nd.default and _pads_front(joined, axis, identity)
     if not (is_cat or is_pad):

@@ -1,5 +1,6 @@
 """A planned scan as launches."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,15 +8,16 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import ir
-from torch._inductor.virtualized import ops
 
 from ..hardware.tiles import Config
+from ..inductor.arithmetic import INDUCTOR, monoid_functions
 from ..inductor.buffers import as_producer, emit, filled, pointwise, reader
 from ..inductor.launch import Decision, Function, Launch, Pointer, Producer, Space, dense_layout
 from ..inductor.sizes import Expr, ceil_div, product, unravel
-from .monoids import Monoid, ScanInput
+from ..monoids import Monoid
+from ..sites.scan import ScanSite
 from .plan import CHUNK_UNIT, ScanPlan
-from .problem import ScanSite
+from .states import ScanInput
 
 
 class _Geometry:
@@ -47,16 +49,18 @@ class _Geometry:
         def load(*point: Expr) -> Any:
             return read(*point[:axis], self._mirror(point[axis]), *point[axis + 1 :])
 
-        if not self.site.reverse:
+        if not self.site.flipped_back:
             return result
         return pointwise(load, self.shape, result.get_dtype(), self.device)
 
     def _mirror(self, step: Expr) -> Expr:
-        return self.extents[1] - 1 - step if self.site.reverse else step
+        return self.extents[1] - 1 - step if self.site.flipped_back else step
 
 
-def launch_scan(plan: ScanPlan, sites: Sequence[ScanSite], monoid: Monoid) -> list[ir.TensorBox]:
-    geometry, site, values = _Geometry(sites[0]), sites[0], monoid.values
+def launch_scan(
+    plan: ScanPlan, sites: Sequence[ScanSite], monoid: Monoid, values: Sequence[ScanInput]
+) -> list[ir.TensorBox]:
+    geometry, site = _Geometry(sites[0]), sites[0]
     device, (outers, length, inners) = geometry.device, geometry.extents
 
     def grid(config: Config) -> Expr:
@@ -70,17 +74,18 @@ def launch_scan(plan: ScanPlan, sites: Sequence[ScanSite], monoid: Monoid) -> li
         grid=grid,
         sizes={"outers": outers, "length": length, "inners": inners, "DEPTH": plan.depth},
         options={
-            "dtypes": [value.dtype for value in values],
+            "dtypes": monoid.dtypes,
             "outputs": [number for number, value in enumerate(values) if value.output],
             "commutes": monoid.commutes,
-            "reverse": site.reverse,
+            "reverse": site.flipped_back,
             "depth": plan.depth,
             "packed": plan.packed,
             "fixed_length": length.is_number,
+            "chunk_unit": CHUNK_UNIT,
             "totals_only": False,
         },
         producers={"inputs": [geometry.producer(value) for value in values]},
-        functions=_functions(monoid),
+        functions=monoid_functions(monoid) | {"combine_lagging": _lagging(monoid)},
         results=[
             dense_layout(device, v.output, geometry.shape, site.order) for v in values if v.output
         ],
@@ -135,22 +140,12 @@ def _in_chunks(
     return replace(launch, producers={**launch.producers, "chunk_totals": totals})
 
 
-def _functions(monoid: Monoid) -> dict[str, Function]:
-    dtypes, count = [value.dtype for value in monoid.values], len(monoid.values)
-
-    def identity() -> tuple[Any, ...]:
-        return tuple(ops.constant(value.identity, value.dtype) for value in monoid.values)
-
-    def combine(*states: Any) -> tuple[Any, ...]:
-        return tuple(monoid.combine(states[:count], states[count:]))
+def _lagging(monoid: Monoid) -> Function:
+    """Combines pairs of (all before the last element, the last), which makes a scan exclusive."""
+    count, combine = len(monoid.dtypes), functools.partial(monoid.combine, INDUCTOR)
 
     def combine_lagging(*states: Any) -> tuple[Any, ...]:
-        """On pairs of (all before the last element, the last), which makes a scan exclusive."""
         before, last, then_before, then_last = (states[i * count :][:count] for i in range(4))
-        return (*monoid.combine(monoid.combine(before, last), then_before), *then_last)
+        return (*combine(combine(before, last), then_before), *then_last)
 
-    return {
-        "identity": Function(identity, []),
-        "combine": Function(combine, dtypes * 2),
-        "combine_lagging": Function(combine_lagging, dtypes * 4),
-    }
+    return Function(combine_lagging, monoid.dtypes * 4)

@@ -1,143 +1,96 @@
-"""From a graph's scan nodes to plans, and from each plan to IR."""
+"""From a graph's scan sites to plans, and from each plan to IR."""
 
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch._higher_order_ops.associative_scan import associative_scan_op
-from torch._inductor import inductor_prims, ir, lowering
-from torch._ops import HigherOrderOperator
-from torch.fx import Node
+from torch._inductor import ir, lowering
 
-from .. import report
-from ..graph.nodes import ancestors, context_of, reached, value
-from ..graph.shapes import is_empty
-from ..hardware.targets import Gpu, is_batch_invariant
+from .. import library, report
+from ..graph.nodes import value
+from ..graph.shapes import is_empty, is_one
+from ..hardware.targets import Gpu
+from ..inductor.arithmetic import INDUCTOR
 from ..inductor.buffers import pointwise
-from ..inductor.retarget import Lowered, obstacle, retarget
+from ..inductor.retarget import Lowered, retarget
+from ..monoids import Monoid
 from ..passes.closures import simplify_function
-from ..passes.exclusive_scans import absorb_shifts, inline_concatenations
+from ..passes.exclusive_scans import absorb_shifts
+from ..passes.group_scans import group_scans
+from ..passes.scan_arguments import spell_out_direction, spell_out_lag
 from ..report import Refusal
 from ..settings import Settings
-from ..sites.scan import EXTREMES, read
+from ..sites.scan import ScanSite, read
 from ..workarounds.unsplit_scan import UnsplitScan
+from .concatenations import inline_concatenations
 from .launches import launch_scan
-from .monoids import Monoid, monoid_of, side_by_side
 from .plan import ScanPlan, plan_scan
-from .problem import ScanSite, problem_of
+from .problem import problem_of
+from .states import ScanInput, state_of
 
-_MOST_SHARED_WORDS = 6  # beyond this, registers cost more than a launch
-# Inductor's own random numbers are pure functions of a seed.
-_SEEDED_DRAWS = (inductor_prims.lookup_seed, inductor_prims.random, inductor_prims.randint)
+# It makes the outputs of all the sites, in order.
+Build = Callable[[Sequence[ScanSite], Monoid, Sequence[ScanInput]], list[ir.TensorBox]]
 
 
-def claim(nodes: Sequence[Node], target: Gpu, settings: Settings) -> None:
+def claim(sites: Sequence[ScanSite], gpu: Gpu, settings: Settings) -> None:
+    def plan_of(group: Sequence[ScanSite]) -> ScanPlan | Refusal:
+        return plan_scan(problem_of(group), gpu, settings)
+
+    def fits(group: Sequence[ScanSite]) -> bool:
+        is_light = problem_of(group).words <= gpu.costs.shared_scan_words
+        return is_light and isinstance(plan_of(group), ScanPlan)
+
     taken = []
-    for node in nodes:
-        site = read(node)
-        if refusal := site if isinstance(site, Refusal) else obstacle(node):
-            report.record(node, None, refusal.reason)
-        else:
-            taken.append(absorb_shifts(node))
-    for node in taken:
-        inline_concatenations(node)
-        if node.target is associative_scan_op:
-            simplify_function(node)
-
-    waiting = []
-    for node in sorted(taken):
-        site = read(node)
-        assert isinstance(site, ScanSite)
-        if not site.shape or is_empty(site.shape) or str(site.shape[site.axis]) == "1":
-            report.record(node, None, "there is nothing to combine, so the result is a copy")
+    for site in _normalised(sites):
+        if not site.shape or is_empty(site.shape) or is_one(site.shape[site.axis]):
+            report.record(site.node, None, "there is nothing to combine, so the result is a copy")
             _retarget([site], _copy)
-        elif is_batch_invariant() and problem_of([site]).order_sensitive:
-            report.record(node, None, "batch_invariant is set, and our tiles follow the batch size")
+        elif settings.batch_invariant and problem_of([site]).order_sensitive:
+            reason = "batch_invariant is set, and our tiles follow the batch size"
+            report.record(site.node, None, reason)
             _retarget([site], _leave_to_stock)
-        elif isinstance(plan := plan_scan(problem_of([site]), target, settings), Refusal):
-            report.record(node, None, plan.reason)
+        elif isinstance(refusal := plan_of([site]), Refusal):
+            report.record(site.node, None, refusal.reason)
             _retarget([site], _leave_to_stock)
         else:
-            waiting.append(site)
-
-    def plan_of(group: Sequence[ScanSite]) -> ScanPlan | None:
-        problem = problem_of(group)
-        plan = plan_scan(problem, target, settings)
-        fits = len(group) == 1 or problem.words <= _MOST_SHARED_WORDS
-        return plan if fits and isinstance(plan, ScanPlan) else None
-
-    while waiting:
-        group = _take_group(waiting, plan_of)
-        shared = plan_of(group)
-        assert shared is not None
-        _retarget(group, functools.partial(launch_scan, shared))
+            taken.append(site)
+    for group in group_scans(taken, fits):
+        plan = plan_of(group)
+        assert isinstance(plan, ScanPlan)
+        _retarget(group, functools.partial(launch_scan, plan))
 
 
-def _take_group(waiting: list[ScanSite], plan_of: Callable[..., Any]) -> list[ScanSite]:
-    """The first scan, and others of its geometry that neither feed it nor need it."""
-    group = [first := waiting.pop(0)]
-    related, movable = _lineage(first.node), _between_side_effects(first.node)
-    for site in list(waiting):
-        if site.node in related or site.node not in movable or site.geometry != first.geometry:
-            continue
-        if context_of(site.node) == context_of(first.node) and plan_of([*group, site]):
-            group.append(site)
-            related |= _lineage(site.node)
-            waiting[:] = [other for other in waiting if other is not site]
-    return group
-
-
-def _between_side_effects(node: Node) -> set[Node]:
-    """The nodes that follow this one before the next side effect, such as a random draw.
-
-    Grouping delays whatever needs the earlier scan, which is harmless only among these.
-    """
-    following = set()
-    while (node := node.next).op != "output" and not _has_side_effect(node):
-        following.add(node)
-    return following
-
-
-def _has_side_effect(node: Node) -> bool:
-    if node.op != "call_function" or node.target in _SEEDED_DRAWS:
-        return False
-    is_collective = "c10d" in getattr(node.target, "namespace", "")
-    return (
-        is_collective
-        or node.is_impure()
-        or (
-            isinstance(node.target, HigherOrderOperator)
-            and (node.target is not associative_scan_op)
-        )
-    )
-
-
-def _lineage(node: Node) -> set[Node]:
-    """All that the node needs, and all that needs it."""
-    return ancestors(node).union(reached(node.users, lambda later: later.users))
+def _normalised(sites: Sequence[ScanSite]) -> list[ScanSite]:
+    """The sites as forward scans, with all that can be fused into their loads moved there."""
+    nodes = []
+    for node in (site.node for site in sites):
+        if node.target is library.scan:
+            spell_out_lag(node)
+            node = spell_out_direction(node)
+        nodes.append(absorb_shifts(node))
+    for site, node in zip(sites, nodes, strict=True):
+        inline_concatenations(node)
+        if site.function:
+            simplify_function(node)
+    return [cast(ScanSite, read(node)) for node in sorted(nodes)]
 
 
 def _together(*calls: Any) -> list[Any]:
     return [op(*args, **kwargs) for op, args, kwargs in calls]
 
 
-def _retarget(sites: Sequence[ScanSite], build: Any) -> None:
-    """`build(sites, monoid)` makes the outputs of all the sites, in order."""
-    calls = [(site.node.target, site.node.args) for site in sites]
-
+def _retarget(sites: Sequence[ScanSite], build: Build) -> None:
     def lower(lowered: Lowered) -> list[Any]:
-        monoids = [
-            monoid_of(site, op, lowered(args))
-            for site, (op, args) in zip(sites, calls, strict=True)
-        ]
-        outputs = iter(build(sites, side_by_side(monoids)))
-        results: list[Any] = []
-        for site, (op, _) in zip(sites, calls, strict=True):
-            own = [next(outputs) for _ in site.outputs]
-            is_single = isinstance(value(site.node), torch.Tensor)
-            results.append(own[0] if is_single else (*own, None)[:2] if op in EXTREMES else own)
+        outputs = iter(build(sites, *state_of(sites, lowered)))
+        results = []
+        for site in sites:
+            own, fake = [next(outputs) for _ in site.outputs], value(site.node)
+            if isinstance(fake, torch.Tensor):
+                results.append(own[0])
+            else:  # The indices of a `cummax` may be unused.
+                results.append(own + [None] * (len(fake) - len(own)))
         return results
 
     if len(sites) == 1:
@@ -155,23 +108,26 @@ def _retarget(sites: Sequence[ScanSite], build: Any) -> None:
         site.node.target, site.node.args, site.node.kwargs = operator.getitem, (shared, number), {}
 
 
-def _copy(sites: Sequence[ScanSite], monoid: Monoid) -> list[ir.TensorBox]:
+def _copy(sites: Sequence[ScanSite], _: Monoid, inputs: Sequence[ScanInput]) -> list[ir.TensorBox]:
     shape, device = ir.convert_shape_to_inductor(sites[0].shape), sites[0].outputs[0].device
     return [
-        lowering.to_dtype(pointwise(value.load, shape, value.dtype, device), value.output)
-        for value in monoid.values
-        if value.output
+        lowering.to_dtype(pointwise(load, shape, dtype, device), output)
+        for load, dtype, output in inputs
+        if output
     ]
 
 
-def _leave_to_stock(sites: Sequence[ScanSite], monoid: Monoid) -> list[ir.TensorBox]:
+def _leave_to_stock(
+    sites: Sequence[ScanSite], monoid: Monoid, inputs: Sequence[ScanInput]
+) -> list[ir.TensorBox]:
+    """Stock's scan kernel with our monoid, which keeps the guarantees on types and accuracy."""
     results = UnsplitScan.create(
         device=sites[0].outputs[0].device,
-        dtypes=tuple(value.dtype for value in monoid.values),
-        inner_fns=tuple(lambda at, load=value.load: load(*at) for value in monoid.values),
+        dtypes=monoid.dtypes,
+        inner_fns=tuple(lambda at, load=one.load: load(*at) for one in inputs),
         size=ir.convert_shape_to_inductor(sites[0].shape),
         axis=sites[0].axis,
-        combine_fn=lambda earlier, later: tuple(monoid.combine(earlier, later)),
+        combine_fn=lambda earlier, later: tuple(monoid.combine(INDUCTOR, earlier, later)),
     )
-    pairs = zip(results, monoid.values, strict=True)
-    return [lowering.to_dtype(result, value.output) for result, value in pairs if value.output]
+    pairs = zip(results, inputs, strict=True)
+    return [lowering.to_dtype(result, one.output) for result, one in pairs if one.output]

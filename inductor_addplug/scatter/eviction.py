@@ -8,21 +8,21 @@ from ..inductor.launch import Eviction
 from ..inductor.rendering import memory_accesses
 from ..inductor.sizes import product, size_hint
 from .operands import Operands
-from .tiling import CACHED_BYTES
 
 
 def load_evictions(operands: Operands) -> Callable[[str], Eviction | None]:
     """Where buffers compete for the cache, tables are kept and streams are dropped."""
     evictions: dict[str, Eviction] = {}
+    cached_bytes = operands.gpu.cached_bytes
     for producer in (operands.row_producer(), operands.message_producer()):
         for name, index, _ in memory_accesses(producer.body):
             elements = size_hint(V.graph.get_numel(name))
             size = elements * V.graph.get_dtype(name).itemsize
             is_gathered = index.has(*producer.body.indirect_vars)
             is_reread = size_hint(product(producer.extents)) >= 2 * elements
-            if is_gathered and is_reread and size > CACHED_BYTES:
+            if is_gathered and is_reread and size > cached_bytes:
                 evictions[name] = "evict_last"
-            elif not is_gathered and not is_reread and size > CACHED_BYTES // 2:
+            elif not is_gathered and not is_reread and size > cached_bytes // 2:
                 evictions.setdefault(name, "evict_first")
     return evictions.get
 
@@ -30,4 +30,4 @@ def load_evictions(operands: Operands) -> Callable[[str], Eviction | None]:
 def store_eviction(operands: Operands) -> Eviction | None:
     """A result that fits the cache should be there for the next kernel."""
     size = size_hint(product(operands.shape)) * operands.dtype.itemsize
-    return "evict_first" if size > CACHED_BYTES else None
+    return "evict_first" if size > operands.gpu.cached_bytes else None

@@ -1,23 +1,45 @@
 """A site's tensors, read by entry, row and column."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch._inductor import ir
+from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V, ops
 
+from ..hardware.targets import Gpu
 from ..inductor.buffers import pointwise, reader
 from ..inductor.launch import Producer, Space, dense_layout
+from ..inductor.retarget import Lowered
 from ..inductor.sizes import Expr, MixedRadixIndex, product, ravel, unravel
-from .problem import ScatterSite, Tensors
+from ..sites.scatter import ScatterSite
+from .problem import problem_of
 from .reduction import Reduction
+
+Load = Callable[..., Any]  # from coordinates to a value
+
+
+class Tensors(NamedTuple):
+    """A site's operands in Inductor's IR."""
+
+    base: Any
+    indices: list[Any]
+    source: Any
+
+    @classmethod
+    def of(cls, site: ScatterSite, lowered: Lowered) -> "Tensors":
+        source, alpha = lowered((site.source, site.alpha))
+        if not isinstance(source, ir.IRNode):
+            source = lowering.full([], source, dtype=site.output.dtype, device=site.output.device)
+        source = source if alpha == 1 else lowering.mul(source, alpha)
+        return cls(lowered(site.base), [lowered(index.node) for index in site.indices], source)
 
 
 class Operands:
-    def __init__(self, site: ScatterSite, tensors: Tensors) -> None:
-        self.site, self.reduction = site, Reduction(site.problem)
+    def __init__(self, site: ScatterSite, tensors: Tensors, gpu: Gpu) -> None:
+        self.site, self.gpu, self.problem = site, gpu, problem_of(site)
+        self.reduction = Reduction(self.problem)
         self.device, self.dtype = site.output.device, site.output.dtype
         self.shape = ir.convert_shape_to_inductor(site.shape)
         self.iteration_shape = ir.convert_shape_to_inductor(site.iteration_shape)
@@ -51,10 +73,21 @@ class Operands:
         return Producer(self.row, [self.entries], torch.int64)
 
     def message(self, entry: Expr, column: Expr) -> Any:
-        return self.reduction.lift(self._source(self._iteration_point(entry, column)))
+        """The value that an entry sends to a column of its row."""
+        value = self._source(self._iteration_point(entry, column))
+        return ops.to_dtype(value, self.reduction.value_type)
 
     def message_producer(self) -> Producer:
-        return Producer(self.message, [self.entries, self.width], self.reduction.dtype)
+        return Producer(self.message, [self.entries, self.width], self.reduction.value_type)
+
+    def lifted(self, message: Load) -> list[Load]:
+        """One load for each value of the state that the message becomes."""
+        count = len(self.reduction.monoid.dtypes)
+        return [lambda *at, i=i: self.reduction.lift(message(*at))[i] for i in range(count)]
+
+    def state_producers(self, state: Sequence[Load], extents: Sequence[Expr]) -> list[Producer]:
+        parts = zip(state, self.reduction.monoid.dtypes, strict=True)
+        return [Producer(load, extents, dtype) for load, dtype in parts]
 
     def base(self, row: Expr, column: Expr) -> Any:
         return self._base(self.output_point(row, column))
@@ -82,7 +115,7 @@ class Operands:
 
     def space(self) -> Space:
         def position(row: Expr, column: Expr) -> MixedRadixIndex:
-            if self.site.problem.rows_contiguous:
+            if self.problem.rows_contiguous:
                 return [(row, self.rows), (column, self.width)]
             point = self.output_point(row, column)
             return [(point[axis], self.shape[axis]) for axis in self.site.order]

@@ -1,18 +1,14 @@
-"""The one form to which every spelling of a scatter is brought."""
+"""A scatter as its plan sees it: a few numbers, and no graph."""
 
-from collections.abc import Callable, Hashable, Mapping
+import math
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.fx import Node
 
-from ..graph.shapes import is_empty, memory_order, numel_hint
-from ..inductor.retarget import Lowered
-
-Combiner = Literal["sum", "mean", "amax", "amin"]
-Fetch = Literal["ranks", "replay"]  # what `fetch_add` wants in place of the totals
+from ..graph.nodes import uniform_value
+from ..graph.shapes import is_one, numel_hint
+from ..sites.scatter import Fetch, ScatterSite
 
 
 @dataclass(frozen=True)
@@ -23,109 +19,39 @@ class ScatterProblem:
     entries: int
     width: int
     dtype: torch.dtype
-    combiner: Combiner = "sum"
+    combiner: str = "sum"
     include_self: bool = True
-    rows_contiguous: bool = True  # the columns of a row are neighbours in the output's memory
-    fixed_output: bool = True  # `rows` and `width` cannot change
+    rows_contiguous: bool = True  # The columns of a row are neighbours in the output's memory.
+    fixed_output: bool = True  # `rows` and `width` cannot change.
     fixed_entries: bool = True
-    counts: bool = False  # every entry has the same finite value
-    fetches: Fetch | None = None
-    sums_in_stages: bool = False  # eager does, so one long chain of atomics would be less accurate
-
-
-class Index(NamedTuple):
-    """An index tensor. Its axes line up with those of the iteration_shape that end at `end`."""
-
-    axis: int  # of the output
-    end: int
-    identity: Hashable  # equal for tensors that are known to hold the same values
-
-
-class Tensors(NamedTuple):
-    base: Any
-    indices: list[Any]
-    source: Any  # lines up with the iteration_shape's last axes
-
-
-@dataclass(frozen=True)
-class ScatterSite:
-    """A scatter node. It has one value at each point of its iteration space.
-
-    Each axis of the output is either indexed or follows an axis of that space. A following axis
-    along which no index varies is a column axis. All other axes fold into the row, and all other
-    axes of the iteration space into the entry.
-    """
-
-    node: Node
-    output: torch.Tensor  # the fake tensor of the totals
-    iteration_shape: tuple[Any, ...]
-    indices: tuple[Index, ...]
-    follows: Mapping[int, int]
-    column_axes: frozenset[int]
-    tensors: Callable[[Lowered], Tensors]
-    base: Node | None  # what an in-place update would overwrite
-    combiner: Combiner = "sum"
-    include_self: bool = True
-    wraps: bool = False  # a negative index counts from the end
-    counts: bool = False
+    counts: bool = False  # Every entry has the same finite value.
     fetches: Fetch | None = None
     sums_in_stages: bool = False
 
     @property
-    def shape(self) -> tuple[Any, ...]:
-        return tuple(self.output.shape) or (1,)
-
-    @cached_property
-    def order(self) -> tuple[int, ...]:
-        return memory_order(self.output) or (0,)
+    def cells(self) -> int:
+        return self.rows * self.width
 
     @property
-    def rows(self) -> list[int]:
-        return [axis for axis in self.order if axis not in self.column_axes]
+    def has_atomic(self) -> bool:
+        """Whether the hardware can combine a value into memory. Otherwise entries are sorted."""
+        return self.combiner in ("sum", "mean", "amax", "amin")
 
-    @property
-    def columns(self) -> list[int]:
-        return [axis for axis in self.order if axis in self.column_axes]
 
-    @property
-    def entry_axes(self) -> list[int]:
-        along_columns = {self.follows[axis] for axis in self.column_axes}
-        return [axis for axis in range(len(self.iteration_shape)) if axis not in along_columns]
-
-    @property
-    def is_empty(self) -> bool:
-        return is_empty(self.iteration_shape)
-
-    @property
-    def destinations(self) -> Hashable:
-        """Equal for scatters that send each entry to the same row, and so can share an ordering."""
-        indexed = {index.axis: index.identity for index in self.indices}
-        entry_axes = self.entry_axes
-        parts = [
-            (str(self.shape[a]), indexed[a] if a in indexed else entry_axes.index(self.follows[a]))
-            for a in self.rows
-        ]
-        return (
-            tuple(parts),
-            tuple(str(self.iteration_shape[axis]) for axis in entry_axes),
-            self.wraps,
-        )
-
-    @cached_property
-    def problem(self) -> ScatterProblem:
-        long_axes = [axis for axis in self.order if str(self.shape[axis]) != "1"]
-        are_columns = [axis in self.column_axes for axis in long_axes]
-        return ScatterProblem(
-            rows=numel_hint(self.shape[axis] for axis in self.rows),
-            entries=numel_hint(self.iteration_shape[axis] for axis in self.entry_axes),
-            width=numel_hint(self.shape[axis] for axis in self.columns),
-            dtype=self.output.dtype,
-            combiner=self.combiner,
-            include_self=self.include_self,
-            rows_contiguous=are_columns == sorted(are_columns),
-            fixed_output=all(isinstance(size, int) for size in self.shape),
-            fixed_entries=all(isinstance(size, int) for size in self.iteration_shape),
-            counts=self.counts,
-            fetches=self.fetches,
-            sums_in_stages=self.sums_in_stages,
-        )
+def problem_of(site: ScatterSite) -> ScatterProblem:
+    are_columns = [axis in site.column_axes for axis in site.order if not is_one(site.shape[axis])]
+    number = None if isinstance(site.alpha, Node) else uniform_value(site.source)
+    return ScatterProblem(
+        rows=numel_hint(site.shape[axis] for axis in site.rows),
+        entries=numel_hint(site.iteration_shape[axis] for axis in site.entry_axes),
+        width=numel_hint(site.shape[axis] for axis in site.columns),
+        dtype=site.output.dtype,
+        combiner=site.combiner,
+        include_self=site.include_self,
+        rows_contiguous=are_columns == sorted(are_columns),
+        fixed_output=all(isinstance(size, int) for size in site.shape),
+        fixed_entries=all(isinstance(size, int) for size in site.iteration_shape),
+        counts=number is not None and math.isfinite(number),
+        fetches=site.fetches,
+        sums_in_stages=site.sums_in_stages,
+    )

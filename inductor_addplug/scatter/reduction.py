@@ -1,121 +1,133 @@
-"""Every combiner as an addition or an integer maximum, so that kernels need only those two.
+"""A scatter's combiner as a monoid, with the way from a value to a state and back."""
 
-Extremes run on integer keys that order as their values do. That makes them exact in any order,
-gives them a hardware atomic, and lets a NaN win.
-"""
-
-from dataclasses import dataclass
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch._inductor.utils import upcast_compute_type
 from torch._inductor.virtualized import ops
 
+from .. import monoids
 from ..graph.nodes import accumulator_type
+from ..inductor.arithmetic import INDUCTOR, monoid_functions
 from ..inductor.launch import Function
+from ..monoids import Monoid, State
 from .problem import ScatterProblem
 
 _KEY_TYPES = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
-@dataclass(frozen=True)
+class Reducer(NamedTuple):
+    """Its monoid must commute, since entries arrive in any order. Values are at least 32 bits."""
+
+    monoid: Monoid
+    to_state: Callable[[Any], State] = lambda value: [value]
+    to_value: Callable[[State], Any] = lambda state: state[0]
+    atomic: str | None = None  # the Triton function that combines a state into memory
+    shows_emptiness: bool = False  # Only an empty row ends with the identity as its first value.
+
+
+def _sum(dtype: torch.dtype) -> Reducer:
+    atomic = "tl.atomic_max" if dtype == torch.bool else "tl.atomic_add"
+    return Reducer(monoids.named("sum", dtype), atomic=atomic)
+
+
+def _extreme(dtype: torch.dtype, is_minimum: bool) -> Reducer:
+    """A maximum of integer keys that order as their values do, or the other way round.
+
+    That makes it exact in any order, gives it a hardware atomic, and lets a NaN win.
+    """
+    wide = accumulator_type(dtype)
+    key_type, is_float = _KEY_TYPES.get(wide, wide), wide.is_floating_point
+
+    def highest() -> Any:
+        return ops.constant(torch.iinfo(key_type).max, key_type)
+
+    def flip_negatives(bits: Any) -> Any:
+        """Between the order of sign and magnitude and that of two's complement, either way."""
+        flipped = ops.bitwise_xor(bits, highest())
+        return ops.where(ops.lt(bits, ops.constant(0, key_type)), flipped, bits)
+
+    def to_state(value: Any) -> State:
+        key = flip_negatives(ops.to_dtype_bitcast(value, key_type, wide)) if is_float else value
+        key = ops.bitwise_not(key) if is_minimum else key
+        return [ops.where(ops.ne(value, value), highest(), key) if is_float else key]
+
+    def to_value(state: State) -> Any:
+        key = ops.bitwise_not(state[0]) if is_minimum else state[0]
+        return ops.to_dtype_bitcast(flip_negatives(key), wide, key_type) if is_float else key
+
+    monoid = monoids.named("max", key_type)
+    return Reducer(monoid, to_state, to_value, "tl.atomic_max", shows_emptiness=is_float)
+
+
+REDUCERS: dict[str, Callable[[torch.dtype], Reducer]] = {
+    "sum": _sum,
+    "mean": _sum,
+    "amax": functools.partial(_extreme, is_minimum=False),
+    "amin": functools.partial(_extreme, is_minimum=True),
+}
+
+
 class Reduction:
-    problem: ScatterProblem
+    """A problem's reducer, and what `include_self` and a mean add to it."""
 
-    @property
-    def is_extreme(self) -> bool:
-        return self.problem.combiner in ("amax", "amin") or self.problem.dtype == torch.bool
-
-    @property
-    def value_type(self) -> torch.dtype:
-        return accumulator_type(self.problem.dtype)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """Of the running total."""
-        keys = _KEY_TYPES if self.is_extreme else {}
-        return keys.get(self.value_type, self.value_type)
-
-    @property
-    def identity(self) -> int:
-        return torch.iinfo(self.dtype).min if self.is_extreme else 0
+    def __init__(self, problem: ScatterProblem) -> None:
+        self.problem, self.value_type = problem, accumulator_type(problem.dtype)
+        self.reducer = REDUCERS[problem.combiner](problem.dtype)
+        self.monoid = self.reducer.monoid
+        assert self.monoid.commutes
 
     @property
     def needs_count(self) -> bool:
-        # No float has the identity as its key, so there the total shows whether a row was hit.
-        if self.dtype != self.value_type:
-            return False
-        return self.problem.combiner == "mean" or not self.problem.include_self
+        must_find_empty_rows = not (self.problem.include_self or self.reducer.shows_emptiness)
+        return must_find_empty_rows or self.problem.combiner == "mean"
 
     @property
     def functions(self) -> dict[str, Function]:
-        base_type = upcast_compute_type(self.problem.dtype)
-        return {
-            "identity": Function(lambda: ops.constant(self.identity, self.dtype), []),
-            "merge": Function(self.merge, [self.dtype] * 2),
-            "finish": Function(self.finish, [self.dtype, torch.int64, base_type]),
-        }
+        def finish(*operands: Any) -> Any:
+            return self.finish(operands[:-2], *operands[-2:])
 
-    def merge(self, left: Any, right: Any) -> Any:
-        if self.is_extreme:
-            return ops.where(ops.gt(left, right), left, right)
-        return ops.add(left, right)
+        dtypes = [*self.monoid.dtypes, torch.int64, upcast_compute_type(self.problem.dtype)]
+        return monoid_functions(self.monoid) | {"finish": Function(finish, dtypes)}
 
-    def lift(self, value: Any) -> Any:
-        """One value as a running total."""
-        value = ops.to_dtype(value, self.value_type)
-        if not self.is_extreme:
-            return value
-        key = value
-        if self.dtype != self.value_type:
-            key = self._flip_negatives(ops.to_dtype_bitcast(value, self.dtype, self.value_type))
-        if self.problem.combiner == "amin":
-            key = ops.bitwise_not(key)
-        if self.dtype != self.value_type:
-            key = ops.where(ops.ne(value, value), self._constant(torch.iinfo(self.dtype).max), key)
-        return key
+    def combine(self, left: State, right: State) -> State:
+        return self.monoid.combine(INDUCTOR, left, right)
 
-    def finish(self, total: Any, count: Any, base: Any) -> Any:
-        """A row's result. `count` is positive if any entry came; for a mean it is their number."""
-        problem = self.problem
-        if problem.include_self:
-            result = self._lower(self.merge(self.lift(base), total))
+    def lift(self, value: Any) -> State:
+        return self.reducer.to_state(ops.to_dtype(value, self.value_type))
+
+    def finish(self, total: State, count: Any, base: Any) -> Any:
+        """A row's result. `count` is positive if any entry came. For a mean it is their number."""
+        if self.problem.include_self:
+            result = self.reducer.to_value(self.combine(self.lift(base), total))
         else:
-            was_hit = (
-                ops.gt(ops.to_dtype(count, torch.int64), ops.constant(0, torch.int64))
-                if self.needs_count
-                else ops.ne(total, self._constant(self.identity))
-            )
-            result = ops.where(was_hit, self._lower(total), ops.to_dtype(base, self.value_type))
-        if problem.combiner == "mean":
+            if self.needs_count:
+                was_hit = ops.gt(ops.to_dtype(count, torch.int64), ops.constant(0, torch.int64))
+            else:
+                was_hit = INDUCTOR.apply(
+                    "ne", self.monoid.dtypes[0], total[0], self.monoid.identity[0]
+                )
+            kept = ops.to_dtype(base, self.value_type)
+            result = ops.where(was_hit, self.reducer.to_value(total), kept)
+        if self.problem.combiner == "mean":
             result = self._average(result, count)
-        return ops.to_dtype(result, problem.dtype)
+        return ops.to_dtype(result, self.problem.dtype)
 
     def _average(self, total: Any, count: Any) -> Any:
-        one, zero = self._constant(1), self._constant(0)
-        count = ops.to_dtype(count, self.dtype)
+        dtype = self.value_type
+        one, zero, count = (
+            ops.constant(1, dtype),
+            ops.constant(0, dtype),
+            ops.to_dtype(count, dtype),
+        )
         if self.problem.include_self:
             count = ops.add(count, one)
-        if self.dtype.is_floating_point:
+        if dtype.is_floating_point:
             return ops.truediv(total, ops.where(ops.eq(count, zero), one, count))
         # Eager keeps both in the tensor's own type, where they may wrap.
         total, count = (
-            ops.to_dtype(ops.to_dtype(value, self.problem.dtype), self.dtype)
-            for value in (total, count)
+            ops.to_dtype(ops.to_dtype(value, self.problem.dtype), dtype) for value in (total, count)
         )
         return ops.floordiv(total, ops.where(ops.eq(count, zero), one, count))
-
-    def _lower(self, total: Any) -> Any:
-        if self.problem.combiner == "amin":
-            total = ops.bitwise_not(total)
-        if self.dtype == self.value_type:
-            return total
-        return ops.to_dtype_bitcast(self._flip_negatives(total), self.value_type, self.dtype)
-
-    def _flip_negatives(self, bits: Any) -> Any:
-        """Between sign-magnitude and two's complement order; its own inverse."""
-        flipped = ops.bitwise_xor(bits, self._constant(torch.iinfo(self.dtype).max))
-        return ops.where(ops.lt(bits, self._constant(0)), flipped, bits)
-
-    def _constant(self, value: int) -> Any:
-        return ops.constant(value, self.dtype)

@@ -1,1 +1,1 @@
-"""What each scatter and scan means, as records of FX nodes that every back end reads."""
+"""From ATen nodes to records that the GPU and the NPU both read. Nothing here knows a device."""

@@ -1,60 +1,143 @@
-"""Each ATen spelling of a scan, read into a `ScanSite` together with what surrounds it."""
+"""Each ATen form of a scan, read into a `ScanSite` together with what surrounds it."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import torch
 from torch._higher_order_ops.associative_scan import associative_scan_op
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from .. import library
+from .. import monoids
 from ..graph.nodes import DTYPES, arguments, is_pointwise, value
-from ..passes.closures import used_closure
+from ..graph.shapes import memory_order
 from ..report import Refusal
-from ..scan.problem import ScanSite
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-EXTREMES = (aten.cummax.default, aten.cummin.default)
-COMBINES = {
+_COMBINERS = {
     aten.cumsum.default: "sum",
     aten.cumprod.default: "prod",
     aten.logcumsumexp.default: "logsumexp",
     aten.cummax.default: "max",
     aten.cummin.default: "min",
 }
-_NEIGHBOURHOOD = 64  # how many nodes round a scan are looked at
+_NEIGHBOURHOOD = 64  # So many nodes round a scan are looked at.
 
 
-def is_scan(node: Node) -> bool:
-    return node.target in (*COMBINES, library.scan, associative_scan_op)
+@dataclass(frozen=True)
+class ScanSite:
+    """A scan by a named combiner, or else by a user's function."""
+
+    node: Node
+    xs: tuple[Node, ...]
+    outputs: tuple[torch.Tensor, ...]  # the fake tensors of those that are used
+    axis: int
+    combiner: str | None = None  # one of `monoids.OPERATORS`
+    gate: Node | None = None
+    starts: Node | None = None
+    reverse: bool = False
+    function: Node | None = None
+    closure: tuple[Any, ...] = ()  # The function takes these outside values after two states.
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        """The tensors that enter the state, in its order."""
+        return (*self.xs, *filter(None, (self.gate, self.starts)))
+
+    @property
+    def wants_positions(self) -> bool:
+        """Whether the indices of a `cummax` or `cummin` are used."""
+        return self.combiner is not None and len(self.outputs) == 2
+
+    @property
+    def helper_count(self) -> int:
+        """Beside its outputs, a state holds gates, flags and the outside values of a function."""
+        return 1 + len(used_closure(self.node)) if self.function else len(self.operands) - 1
+
+    def monoid(self, position_type: torch.dtype = torch.int64) -> monoids.Monoid:
+        """For a named combiner. Each back end compiles a function in its own way."""
+        assert self.combiner is not None
+        dtype = self.outputs[0].dtype
+        if self.wants_positions:
+            return monoids.arg_extreme(self.combiner, dtype, position_type)
+        return monoids.of_scan(self.combiner, dtype, bool(self.gate), bool(self.starts))
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(self.outputs[0].shape)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return memory_order(self.outputs[0])
+
+    @property
+    def geometry(self) -> tuple[Any, ...]:
+        """It is equal for scans that can share a launch."""
+        return str(self.shape), self.axis, self.order, self.flipped_back
+
+    @cached_property
+    def flipped_back(self) -> bool:
+        """Whether its result is flipped along the axis, so that it is best run from the far end."""
+        return _is_flipped_later(self.node, self.axis)
+
+    @cached_property
+    def beside_reduction(self) -> bool:
+        around = islice(_surroundings(self.node), _NEIGHBOURHOOD)
+        return any(_reduces(near, self.shape, self.axis) for near in around)
 
 
 def read(node: Node) -> ScanSite | Refusal:
-    outputs = tuple(tree_leaves(value(node)))
-    if node.target is associative_scan_op:
-        inputs, axis = tuple(map(value, node.args[1])), 0
-        if len({str(tensor.shape) for tensor in inputs}) > 1:
-            return Refusal("its inputs differ in shape; expand them to one")
-    else:
-        inputs = tuple(t for t in map(value, node.args) if isinstance(t, torch.Tensor))
-        axis = arguments(node)["dim"] % max(inputs[0].ndim, 1)
-        if node.target in EXTREMES and not any(user.args[1:] == (1,) for user in node.users):
-            outputs = outputs[:1]
-    if unsupported := [t.dtype for t in (*inputs, *outputs) if t.dtype not in DTYPES]:
+    site = _read_function(node) if node.target is associative_scan_op else _read_named(node)
+    inputs = list(map(value, site.operands))
+    if len({str(value(x).shape) for x in site.xs}) > 1:
+        return Refusal("its inputs differ in shape; expand them to one")
+    if unsupported := [t.dtype for t in (*inputs, *site.outputs) if t.dtype not in DTYPES]:
         return Refusal(f"{unsupported[0]} is not supported")
     if node.target is aten.logcumsumexp.default and not inputs[0].is_floating_point():
         raise NotImplementedError(f"logcumsumexp is not implemented for {inputs[0].dtype}")
+    return site
 
-    flipped = _is_flipped_later(node, axis)
-    around = islice(_surroundings(node), _NEIGHBOURHOOD)
-    beside_reduction = any(_reduces(near, tuple(inputs[0].shape), axis) for near in around)
-    # Beside its outputs, a state holds gates, flags and the outside values of a function.
-    is_custom = node.target is associative_scan_op
-    extra_words = 1 + len(used_closure(node)) if is_custom else len(inputs) - 1
-    return ScanSite(node, inputs, outputs, axis, flipped, beside_reduction, extra_words)
+
+def _read_function(node: Node) -> ScanSite:
+    function, xs, closure = node.args
+    return ScanSite(
+        node, tuple(xs), tuple(value(node)), axis=0, function=function, closure=tuple(closure)
+    )
+
+
+def _read_named(node: Node) -> ScanSite:
+    given, x, outputs = arguments(node), node.args[0], tuple(tree_leaves(value(node)))
+    if not any(user.args[1:] == (1,) for user in node.users):
+        outputs = outputs[:1]
+    return ScanSite(
+        node,
+        (x,),
+        outputs,
+        axis=given["dim"] % max(value(x).ndim, 1),
+        combiner=given.get("combine") or _COMBINERS[node.target],
+        gate=given.get("gate"),
+        starts=given.get("starts"),
+        reverse=given.get("reverse", False),
+    )
+
+
+def function_of(scan: Node) -> GraphModule:
+    return getattr(scan.graph.owning_module, scan.args[0].target)
+
+
+def closure_of(scan: Node) -> dict[Node, Node]:
+    """From the function's further parameters to the values that they are given."""
+    parameters = function_of(scan).graph.find_nodes(op="placeholder")
+    return dict(zip(parameters[2 * len(scan.args[1]) :], scan.args[2], strict=True))
+
+
+def used_closure(scan: Node) -> list[Node]:
+    """The outside tensors and numbers that the function computes with."""
+    return [outer for inner, outer in closure_of(scan).items() if inner.users]
 
 
 def _is_flipped_later(node: Node, axis: int) -> bool:

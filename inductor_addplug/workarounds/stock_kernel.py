@@ -9,16 +9,18 @@ from torch._inductor.utils import Placeholder
 from torch._inductor.virtualized import OpsWrapper, V, ops
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from . import faults
 from .lane_overflow import guard
 
 
 class _Overrides(TritonKernelOverrides):
     @staticmethod
     def masked(mask: Any, body: Any, other: Any) -> Any:
-        """Torch 2.11 leaves the mask to a load, even one that fusion has replaced by its value."""
+        """Stock leaves the mask to a load, even one that fusion has replaced by its value."""
         value = TritonKernelOverrides.masked(mask, body, other)
         (result,) = body.graph.output_node().args
-        if result.target == "load" and result.args[1] in V.kernel.cse.store_cache:
+        is_replaced = result.target == "load" and result.args[1] in V.kernel.cse.store_cache
+        if is_replaced and faults.MASKED_STORE_CACHE.is_present:
             value = ops.where(mask, value, ops.constant(other, value.dtype))
         return OpsWrapper._unwrap(value)
 
@@ -38,13 +40,19 @@ class StockKernel(TritonKernel):
 
     def __enter__(self) -> Any:
         super().__enter__()
-        self.exit_stack.enter_context(V.set_ops_handler(_WideIndices(V.get_ops_handler())))
+        if faults.NARROW_INDEX_PRODUCT.is_present:
+            self.exit_stack.enter_context(V.set_ops_handler(_WideIndices(V.get_ops_handler())))
         return self
 
     def codegen_kernel(self, name: str | None = None) -> str:
+        source: str = super().codegen_kernel(name)
+        if not faults.LANE_OVERFLOW.is_present:
+            return source
         call = f"guard({name or Placeholder.KERNEL_NAME})"
-        return f"{super().codegen_kernel(name)}\nfrom {guard.__module__} import guard\n{call}\n"
+        return f"{source}\nfrom {guard.__module__} import guard\n{call}\n"
 
     def _has_constant_mask(self, tree: Any) -> bool:
-        """Torch 2.11 leaves a reduction of at most one element unmasked, though it may be empty."""
-        return not free_unbacked_symbols(tree.numel) and super()._has_constant_mask(tree)
+        """Stock leaves a reduction of at most one element unmasked, though it may be empty."""
+        if faults.UNMASKED_EMPTY_REDUCTION.is_present and free_unbacked_symbols(tree.numel):
+            return False
+        return bool(super()._has_constant_mask(tree))

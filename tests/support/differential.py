@@ -10,14 +10,14 @@ from torch._inductor.exc import InductorError
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 
-from inductor_addplug import lowerings, report
+from inductor_addplug import report
 from inductor_addplug.hardware import tiles
 from inductor_addplug.inductor.tuning import Tuner
 from support.bounds import checked_accesses
-from support.harness import DEVICE, TOLERANCE, copies, exact_copies, plugged
+from support.harness import DEVICE, TOLERANCE, copies, exact_copies, plugged, with_card
 from support.pass_checks import checked_passes
 
-STOCK = {"addplug.disable": "add,scatter,scan"}
+STOCK = {"addplug.disable": "all", "cpu_backend": "triton"}
 
 
 def verify(program, **options):
@@ -128,11 +128,7 @@ def _dividing_in_float64():
 @contextlib.contextmanager
 def _planning(program):
     """Small sizes would otherwise reach few plans, and only the first config of each."""
-    target_of, candidates = lowerings.target_of, tiles.candidates
-
-    def small_card(*args):
-        target = target_of(*args)
-        return dataclasses.replace(target, sm_count=2) if hasattr(target, "sm_count") else target
+    candidates = tiles.candidates
 
     def chosen(configs, tune):
         if program.tile is None and not program.deterministic:
@@ -148,7 +144,7 @@ def _planning(program):
 
     with contextlib.ExitStack() as stack:
         if program.few_cores:
-            stack.enter_context(patch.object(lowerings, "target_of", small_card))
+            stack.enter_context(with_card(sm_count=2))
         for name, module in list(sys.modules.items()):
             if (
                 name.startswith("inductor_addplug.")

@@ -9,7 +9,7 @@ import torch
 from torch._inductor.codegen import triton_utils
 
 from inductor_addplug import library
-from inductor_addplug.versions import torch_is_before
+from inductor_addplug.versions import is_before
 from support import null_driver, offline
 from support.gpu_code_cases import BF16, INDEX, meta, propagate
 
@@ -99,5 +99,5 @@ def cpu_arange():
 if __name__ == "__main__":
     null_driver.install()
     cases = [launchers, tuning_block, one_rank, tuned_configs, int32_gather, cpu_arange]
-    cases += [] if torch_is_before("2.12") else [streams, cpp_wrapper]
+    cases += [] if is_before("torch", "2.12") else [streams, cpp_wrapper]
     json.dump({case.__name__: case() for case in cases}, sys.stdout)

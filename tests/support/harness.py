@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,6 +13,10 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor.graph import GraphLowering
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from inductor_addplug import hooks
+from inductor_addplug.hardware.costs import Costs
+from inductor_addplug.hardware.targets import Gpu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FORCE = {"addplug.force": True}
@@ -151,6 +155,20 @@ def check(fn, *args, runs, grad=False, slack=1, **kwargs):
     run = compare(plugged(fn, **kwargs), fn, args, grad=grad, slack=slack)
     assert runs in run.templates if runs else not run.templates, run.kernels
     return run
+
+
+def with_card(**changes):
+    """Makes plans see a card that differs from the real one. A cost may be given by its name."""
+    costs = {name: changes.pop(name) for name in list(changes) if hasattr(Costs, name)}
+    target_of = hooks.target_of
+
+    def changed(*args):
+        target = target_of(*args)
+        if not isinstance(target, Gpu):
+            return target
+        return replace(target, costs=replace(target.costs, **costs), **changes)
+
+    return patch.object(hooks, "target_of", changed)
 
 
 def python(*args, **env):

@@ -16,7 +16,7 @@ from torch._inductor.runtime import triton_heuristics
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from triton.compiler.compiler import CompiledKernel
 
-from inductor_addplug.versions import torch_is_before
+from inductor_addplug.versions import is_before
 from support import offline
 
 launched = []  # the names of the kernels, in order
@@ -28,7 +28,7 @@ class StaticLauncher:
     @staticmethod
     def _load_kernel(path, name, *_):
         usage = 32, 0  # registers and spills
-        return (name, *usage) if torch_is_before("2.13") else (name, name, *usage)
+        return (name, *usage) if is_before("torch", "2.13") else (name, name, *usage)
 
     @staticmethod
     def _unload_kernel(_):

@@ -10,7 +10,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
-from inductor_addplug import lowerings
+from inductor_addplug import hooks
 
 PASSES = ("plan_backward", "claim_early", "claim")
 MARK = "checked"
@@ -18,8 +18,8 @@ MARK = "checked"
 
 @contextlib.contextmanager
 def checked_passes():
-    wrapped = {name: functools.partial(_checked, getattr(lowerings, name)) for name in PASSES}
-    with patch.multiple(lowerings, **wrapped):
+    wrapped = {name: functools.partial(_checked, getattr(hooks, name)) for name in PASSES}
+    with patch.multiple(hooks, **wrapped):
         yield
 
 

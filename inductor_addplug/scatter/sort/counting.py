@@ -8,21 +8,21 @@ from ...inductor.buffers import as_producer, emit, filled, reader
 from ...inductor.launch import Launch, Pointer, dense_layout
 from ...inductor.sizes import Expr, ceil_div, fits_int32
 from ..operands import Operands
-from ..plan import counter_replicas
 from .ordering import Ordering
+from .plan import counter_replicas
 
-_RANK_TILE = 128  # one warp, so that finding runs needs no barrier
-_SPREAD_CELLS = 2048
-_PLACE_TILE = 256
+_HISTOGRAM_TILE = 128  # One warp takes it, so that finding runs needs no barrier.
+_OFFSETS_CELLS = 2048
+_SCATTER_TILE = 256
 
 
 def order_by_counting(operands: Operands) -> Ordering:
     """The fastest ordering. Within a row, entries stand as the race for its counter left them."""
     rows, entries, device = operands.rows, operands.entries, operands.device
     dtype = torch.int32 if fits_int32([entries]) else torch.int64
-    replicas = counter_replicas(operands.site.problem)
+    replicas = counter_replicas(operands.problem, operands.gpu)
     counters = {"counters": Pointer(filled(0, replicas * rows + 1, dtype, device))}
-    sizes = {"entries": entries, "rows": rows, "REPLICAS": replicas, "RANK_TILE": _RANK_TILE}
+    sizes = {"entries": entries, "rows": rows, "REPLICAS": replicas, "RANK_TILE": _HISTOGRAM_TILE}
     by_entry, by_row = dense_layout(device, dtype, [entries]), dense_layout(device, dtype, [rows])
     row = {"row_of": operands.row_producer()}
 
@@ -39,7 +39,7 @@ def order_by_counting(operands: Operands) -> Ordering:
     (ranks,) = run(
         "counting_histogram",
         entries,
-        _RANK_TILE,
+        _HISTOGRAM_TILE,
         1,
         producers=row,
         updates=counters,
@@ -48,7 +48,7 @@ def order_by_counting(operands: Operands) -> Ordering:
     firsts, counts = run(
         "counting_offsets",
         rows,
-        _SPREAD_CELLS // replicas,
+        _OFFSETS_CELLS // replicas,
         4,
         updates=counters,
         arrays={"firsts": by_row, "counts": by_row},
@@ -56,7 +56,7 @@ def order_by_counting(operands: Operands) -> Ordering:
     (order,) = run(
         "counting_scatter",
         entries,
-        _PLACE_TILE,
+        _SCATTER_TILE,
         4,
         producers=row | {"rank_of": as_producer(ranks)},
         updates=counters,

@@ -10,14 +10,14 @@ from ...inductor.buffers import as_producer, emit
 from ...inductor.launch import Launch, Producer, dense_layout
 from ...inductor.sizes import Expr, ceil_div
 from ..operands import Operands
-from ..plan import RadixPlan
+from .plan import RadixPlan
 
 
 def radix_sort(operands: Operands, plan: RadixPlan) -> tuple[Any, Any]:
     """The rows in ascending order, and the entry that each came from. Both are int32."""
     entries, device, digits = operands.entries, operands.device, 2**plan.digit_bits
     tiles = ceil_div(entries, plan.tile)
-    room = tiles if tiles.is_number else tiles + 1  # an empty input still starts one program
+    room = tiles if tiles.is_number else tiles + 1  # An empty input still starts one program.
     sizes = {"entries": entries, "tiles": tiles, "DIGITS": digits, "TILE": plan.tile}
 
     def run(

@@ -11,15 +11,16 @@ from ...inductor.buffers import emit, pointwise, reader, stable_sort, stored
 from ...inductor.launch import Launch, dense_layout
 from ...inductor.sizes import Expr, ceil_div, fits_int32, guard_or_false
 from ..operands import Operands
-from ..plan import ScatterPlan, plan_radix
+from ..plan import ScatterPlan
 from .ordering import Ordering
+from .plan import plan_radix
 from .radix import radix_sort
 
 
 def order_stably(operands: Operands, plan: ScatterPlan) -> Ordering:
     """Entries of a row keep their order. With `touched_rows_only`, no work grows with the rows."""
     rows, entries, device = operands.rows, operands.entries, operands.device
-    touched_rows_only, radix = plan.touched_rows_only, plan_radix(operands.site.problem)
+    touched_rows_only, radix = plan.touched_rows_only, plan_radix(operands.problem, operands.gpu)
     if plan.large and fits_int32([rows, entries]) and guard_or_false(sympy.Le(rows, radix.reach)):
         keys, order = radix_sort(operands, radix)
     else:

@@ -12,14 +12,16 @@ from ...hardware.tiles import Config
 from ...inductor.buffers import by_row, emit, filled, stored
 from ...inductor.launch import Decision, Function, Launch, Pointer, Producer
 from ...inductor.sizes import Expr, ceil_div, size_hint
+from ...monoids import State
 from ..eviction import load_evictions
 from ..heads import Heads
-from ..operands import Operands
-from ..plan import PADDED_WIDTH, ScatterPlan
+from ..operands import Load, Operands
+from ..plan import ATOMIC_VECTOR, ScatterPlan, pads_rows
 from ..tiling import atomic_tiles, private_tile
 from .partial_sums import PartialSums
 
-_INLINE_REPLICAS = 8  # the most that the finishing kernel reads for one element
+_INLINE_REPLICAS = 8  # The finishing kernel reads at most so many for one element.
+_REPLICA_FAN_IN = 64
 
 
 def add_directly(operands: Operands, plan: ScatterPlan, table: ir.TensorBox) -> ir.TensorBox:
@@ -33,18 +35,20 @@ def add_through_accumulators(operands: Operands, plan: ScatterPlan) -> ir.Tensor
     """Accumulators lie as `[replica, row, column]`; one more column counts entries if need be."""
     reduction, rows, width = operands.reduction, operands.rows, operands.width
     columns = width + int(reduction.needs_count)
-    is_padded = reduction.needs_count or width == PADDED_WIDTH
-    if is_padded and columns.is_number and columns > 2:  # four to a request
-        columns = 4 * ceil_div(columns, 4)
+    is_padded = reduction.needs_count or pads_rows(operands.problem, operands.gpu)
+    if is_padded and operands.gpu.has_vector_atomics and columns.is_number and columns > 2:
+        columns = ATOMIC_VECTOR * ceil_div(columns, ATOMIC_VECTOR)
+    (lifted,) = operands.lifted(operands.message)  # An atomic combines a single value.
+    (dtype,), (identity,) = reduction.monoid.dtypes, reduction.monoid.identity
 
     def message(entry: Expr, column: Expr) -> Any:
         if columns == width:
-            return operands.message(entry, column)
+            return lifted(entry, column)
         is_real = ops.lt(ops.index_expr(column, torch.int32), ops.index_expr(width, torch.int32))
-        return ops.masked(is_real, lambda: operands.message(entry, column), 1)
+        return ops.masked(is_real, lambda: lifted(entry, column), 1)
 
     cells, replicas = rows * columns, plan.replicas
-    accumulators = filled(reduction.identity, replicas * cells, reduction.dtype, operands.device)
+    accumulators = filled(identity, replicas * cells, dtype, operands.device)
     pointer = Pointer(
         accumulators, lambda copy, row, column: (copy * rows + row) * columns + column
     )
@@ -52,31 +56,32 @@ def add_through_accumulators(operands: Operands, plan: ScatterPlan) -> ir.Tensor
 
     read, whole = by_row(accumulators, cells), Heads(1, cells)
     while replicas > _INLINE_REPLICAS:
-        fan_in, tile = min(replicas, 64), {"ROWS": 1, "COLUMNS": WARP, "num_warps": 1}
+        fan_in, tile = min(replicas, _REPLICA_FAN_IN), {"ROWS": 1, "COLUMNS": WARP, "num_warps": 1}
         replicas //= fan_in
         partials = PartialSums.among(replicas)
-        read = partials.totals(whole.split(read), whole, fan_in, operands, tile, plan.sm_count)
+        (read,) = partials.totals([whole.split(read)], whole, fan_in, operands, tile)
 
-    def total(row: Expr, column: Expr) -> Any:
-        parts = [read(replica, row * columns + column) for replica in range(replicas)]
-        return functools.reduce(reduction.merge, parts)
+    def total(row: Expr, column: Expr) -> State:
+        states: list[State] = [[read(copy, row * columns + column)] for copy in range(replicas)]
+        return functools.reduce(reduction.combine, states)
 
     def result(row: Expr, column: Expr) -> Any:
-        count = total(row, width) if reduction.needs_count else None
+        count = total(row, width)[0] if reduction.needs_count else None
         return reduction.finish(total(row, column), count, operands.base(row, column))
 
     return stored(operands.lazy_output(result), operands.layout())
 
 
 def _emit_atomics(
-    operands: Operands, plan: ScatterPlan, pointer: Pointer, message: Any, width: Expr
+    operands: Operands, plan: ScatterPlan, pointer: Pointer, message: Load, width: Expr
 ) -> None:
-    problem, reduction, entries = operands.site.problem, operands.reduction, operands.entries
+    problem, reduction, entries = operands.problem, operands.reduction, operands.entries
+    (dtype,) = reduction.monoid.dtypes
 
-    def merge_run(began: Any, total: Any, begins: Any, value: Any) -> tuple[Any, Any]:
-        return ops.logical_or(began, begins), ops.where(
-            begins, value, reduction.merge(total, value)
-        )
+    def combine_run(began: Any, total: Any, begins: Any, value: Any) -> tuple[Any, Any]:
+        """Unlike that of `monoids.segmented`, its flag is a predicate and not a word."""
+        (both,) = reduction.combine([total], [value])
+        return ops.logical_or(began, begins), ops.where(begins, value, both)
 
     def grid(tile: Config) -> Expr:
         if plan.strategy == "private":
@@ -87,22 +92,22 @@ def _emit_atomics(
         template, tiles = "private_replicas", [private_tile(size_hint(width))]
     else:
         template = "atomic_rows"
-        tiles = atomic_tiles(problem, size_hint(width), plan.large, plan.tune)
+        tiles = atomic_tiles(problem, operands.gpu, size_hint(width), plan.large, plan.tune)
     launch = Launch(
         template,
         configs=lambda _: tiles,
         grid=grid,
         sizes={"entries": entries, "width": width, "REPLICAS": plan.replicas},
         options={
-            "atomic": "tl.atomic_max" if reduction.is_extreme else "tl.atomic_add",
-            "has_vector_atomic": reduction.dtype == torch.float32,
+            "atomic": reduction.reducer.atomic,
+            "has_vector_atomic": dtype == torch.float32 and operands.gpu.has_vector_atomics,
             "merges_runs": plan.large,
         },
         producers={
             "row_of": operands.row_producer(),
-            "message": Producer(message, [entries, width], reduction.dtype),
+            "message": Producer(message, [entries, width], dtype),
         },
-        functions={"merge_run": Function(merge_run, [torch.bool, reduction.dtype] * 2)},
+        functions={"combine_run": Function(combine_run, [torch.bool, dtype] * 2)},
         updates={"accumulator": pointer},
         aligned=[width],
         decisions=[Decision(operands.site.node, plan.reason)],

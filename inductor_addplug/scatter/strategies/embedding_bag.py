@@ -1,4 +1,4 @@
-"""The forward of `embedding_bag`: sorted segments, whose ordering the offsets give for nothing."""
+"""The forward of `embedding_bag`: sorted segments, whose offsets make a sort unnecessary."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -7,65 +7,30 @@ from typing import Any
 import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import ops
-from torch.fx import Node
 
 from ... import report
-from ...graph.nodes import FLOAT_DTYPES, arguments, value
-from ...graph.shapes import is_empty
+from ...graph.nodes import value
 from ...hardware.targets import Gpu
 from ...inductor.buffers import counting, pointwise, reader
-from ...inductor.retarget import Lowered, obstacle, retarget
+from ...inductor.retarget import Lowered, retarget
 from ...inductor.sizes import Expr
 from ...report import Refusal
 from ...settings import Settings
-from .. import bags
-from ..operands import Operands
+from ...sites.scatter import ScatterSite
+from ..bag_gradient import bag_of_each_lookup
+from ..operands import Operands, Tensors
 from ..plan import ScatterPlan, plan_bags
-from ..problem import Index, ScatterSite, Tensors
+from ..problem import problem_of
 from ..sort.ordering import Ordering
 from .segmented import Sorted, sum_segments
 
-aten = torch.ops.aten
 
-
-def is_bag(node: Node) -> bool:
-    return node.target in (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
-
-
-def claim_bags(nodes: Sequence[Node], target: Gpu, settings: Settings) -> None:
-    for node in nodes:
-        site = _read(node)
-        if isinstance(site, Refusal):
-            report.record(node, None, site.reason)
-        elif refusal := obstacle(node):
-            report.record(node, None, refusal.reason)
-        elif isinstance(plan := plan_bags(site.problem, target, settings), Refusal):
-            report.record(node, None, plan.reason)
+def claim_bags(sites: Sequence[ScatterSite], gpu: Gpu, settings: Settings) -> None:
+    for site in sites:
+        if isinstance(plan := plan_bags(problem_of(site), gpu, settings), Refusal):
+            report.record(site.node, None, plan.reason)
         else:
-            retarget(node, functools.partial(_lower, site, plan, arguments(node)))
-
-
-def _read(node: Node) -> ScatterSite | Refusal:
-    given, output = arguments(node), value(node)[0]
-    table, indices = value(given["weight"]), value(given["indices"])
-    if given["mode"] == bags.MAXIMUM or given["padding_idx"] >= 0:
-        return Refusal("only sums and means with no padding_idx are supported")
-    if output.dtype not in FLOAT_DTYPES or indices.ndim != 1:
-        return Refusal(f"{output.dtype} rows with {indices.ndim}-D indices are not supported")
-    if is_empty([*table.shape, *indices.shape, *output.shape]):
-        return Refusal("it is empty")
-    return ScatterSite(
-        node,
-        output,
-        iteration_shape=(indices.shape[0], output.shape[1]),
-        indices=(Index(0, 1, node),),
-        follows={1: 1},
-        column_axes=frozenset({1}),
-        tensors=lambda lowered: _tensors(lowered(given)),
-        base=None,
-        combiner="mean" if given["mode"] == bags.MEAN else "sum",
-        include_self=False,
-    )
+            retarget(site.node, functools.partial(_lower, site, gpu, plan))
 
 
 def _tensors(given: Mapping[str, Any]) -> Tensors:
@@ -81,7 +46,7 @@ def _tensors(given: Mapping[str, Any]) -> Tensors:
 
     zero = lowering.full([], 0, dtype=dtype, device=device)
     source = pointwise(load, [lookups, width], dtype, device)
-    return Tensors(zero, [bags.bag_of_each_lookup(indices, _offsets(given))], source)
+    return Tensors(zero, [bag_of_each_lookup(indices, _offsets(given))], source)
 
 
 def _offsets(given: Mapping[str, Any]) -> Any:
@@ -92,9 +57,10 @@ def _offsets(given: Mapping[str, Any]) -> Any:
     return offsets
 
 
-def _lower(site: ScatterSite, plan: ScatterPlan, given: Any, lowered: Lowered) -> Sequence[Any]:
-    tensors, offsets = site.tensors(lowered), _offsets(lowered(given))
-    operands, (_, *extras) = Operands(site, tensors), value(site.node)
+def _lower(site: ScatterSite, gpu: Gpu, plan: ScatterPlan, lowered: Lowered) -> Sequence[Any]:
+    given = lowered(site.bag)
+    tensors, offsets = _tensors(given), _offsets(given)
+    operands, (_, *extras) = Operands(site, tensors, gpu), value(site.node)
     lookups, device = operands.entries, operands.device
     begin = _boundaries(offsets, lookups)
 
@@ -116,7 +82,7 @@ def _lower(site: ScatterSite, plan: ScatterPlan, given: Any, lowered: Lowered) -
     ordering = Ordering(counting(lookups, device), operands.rows, begin, length)
     sums = sum_segments(operands, plan, Sorted(ordering))
 
-    # What ATen's backward wants to know. Each device has its own shapes for these.
+    # ATen's backward reads the other outputs. Each device has its own shapes for them.
     loads = reader(tensors.indices[0]), length, lambda _: ops.constant(0, torch.int64)
     return [sums, *map(_shaped_like, extras, loads)]
 

@@ -1,4 +1,4 @@
-"""The two halves of `fetch_add` that need an ordering: ranks, and a replay of each row."""
+"""The two halves of `fetch_add` that need an ordering: ranks, and serial sums of each row."""
 
 from typing import Any
 
@@ -44,7 +44,7 @@ def serial_fetch_add(
 ) -> list[ir.TensorBox]:
     rows, entries, width = operands.rows, operands.entries, operands.width
     device, dtype = operands.device, operands.dtype
-    tiles = segment_tiles(operands.site.problem.width, dtype.itemsize, gathers=False, tune=False)
+    tiles = segment_tiles(operands.problem.width, dtype.itemsize, gathers=False, tune=False)
     launch = Launch(
         "serial_fetch_add",
         configs=lambda _: tiles,

@@ -1,6 +1,6 @@
-"""PartialSums: fixed runs of neighbouring items that are totalled ahead, so that no sum is long."""
+"""Partial sums: fixed runs of neighbouring items are totalled ahead, so that no sum is long."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,16 +14,12 @@ from ...inductor.launch import Launch, Pointer, Producer, dense_layout
 from ...inductor.sizes import Expr, ceil_div, fits_int32
 from ..eviction import load_evictions
 from ..heads import Heads
-from ..operands import Operands
-
-Load = Callable[..., Any]
-
-_PROGRAMS_PER_CORE = 32  # the most that a core holds at once
+from ..operands import Load, Operands
 
 
 @dataclass(frozen=True)
 class PartialSums:
-    """Of `count` partials, those that the first `slots_used()` slots name. A slot may hold -1."""
+    """Of `count` partial sums, those that the first `slots_used()` slots name. -1 names none."""
 
     count: Expr
     partial_in: Callable[[Expr], Any]
@@ -36,10 +32,10 @@ class PartialSums:
 
     @property
     def room(self) -> Expr:
-        return self.count + 1  # Inductor mishandles an extent that may be zero
+        return self.count + 1  # Inductor mishandles an extent that may be zero.
 
     def listed(self, device: torch.device) -> "PartialSums":
-        """The same partials, with no empty slot among them."""
+        """The same partial sums, with no empty slot among them."""
         dtype = torch.int32 if fits_int32([self.count]) else torch.int64
         cursor = filled(0, 1, dtype, device)
         launch = Launch(
@@ -55,35 +51,31 @@ class PartialSums:
         return PartialSums(self.count, listed, lambda: used(0))
 
     def totals(
-        self,
-        item: Load,
-        heads: Heads,
-        fan_in: int,
-        operands: Operands,
-        tile: Config,
-        sm_count: int,
-    ) -> Callable[[Expr, Expr], Any]:
-        """Partial sums of `fan_in` items each, by column. Those that no row uses stay unset."""
+        self, item: Sequence[Load], heads: Heads, fan_in: int, operands: Operands, tile: Config
+    ) -> list[Load]:
+        """The states of `fan_in` items each, by column. Those that no slot names stay unset."""
         reduction, device, width = operands.reduction, operands.device, heads.count * heads.width
-        items = Producer(item, [self.room * fan_in, heads.count, heads.width], reduction.dtype)
-        # The items of a partial are loaded together. Plain ones are cheap to keep in flight.
-        unroll = min(fan_in, 8 if items.body.indirect_vars else 16)
+        items = operands.state_producers(item, [self.room * fan_in, heads.count, heads.width])
+        # The items of one sum are loaded together. Plain loads are cheap to keep in flight.
+        unroll = min(fan_in, 8 if items[0].body.indirect_vars else 16)
+        programs, dtypes = operands.gpu.resident_programs, reduction.monoid.dtypes
         launch = Launch(
             "partial_sums",
             configs=lambda _: [tile],
-            grid=lambda tile: sympy.Min(
-                heads.tile_count(self.count, tile), _PROGRAMS_PER_CORE * sm_count
-            ),
+            grid=lambda tile: sympy.Min(heads.tile_count(self.count, tile), programs),
             sizes={**heads.sizes, "FAN_IN": fan_in},
-            options={"unroll": unroll, "has_heads": heads.count != 1},
+            options={"dtypes": dtypes, "unroll": unroll, "has_heads": heads.count != 1},
             producers={
                 "item": items,
                 "partial_in": Producer(self.partial_in, [self.room], torch.int64),
                 "slots_used": Producer(lambda _: self.slots_used(), [1], torch.int64),
             },
             functions=reduction.functions,
-            arrays={"totals": dense_layout(device, reduction.dtype, [self.room * width])},
+            arrays={
+                f"totals{number}": dense_layout(device, dtype, [self.room * width])
+                for number, dtype in enumerate(dtypes)
+            },
             aligned=[width],
             load_eviction=load_evictions(operands),
         )
-        return by_row(emit(launch, device)[0], width)
+        return [by_row(totals, width) for totals in emit(launch, device)]

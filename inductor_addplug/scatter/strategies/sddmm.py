@@ -1,4 +1,7 @@
-"""Sums over each head of rows that a scatter gathers too: the gradient of attention weights."""
+"""SDDMM: for each entry and head, a dot product of rows that a scatter gathers too.
+
+It is the gradient of attention weights.
+"""
 
 import functools
 from collections import defaultdict
@@ -36,7 +39,7 @@ from ..tiling import sddmm_tiles
 Hoisters = WeakKeyDictionary[Any, dict[Any, Hoister]]
 
 
-def claim_sddmms(gathers: Iterable[Node], target: Gpu, settings: Settings) -> None:
+def claim_sddmms(gathers: Iterable[Node], gpu: Gpu, settings: Settings) -> None:
     hoisters: Hoisters = WeakKeyDictionary()
     for node in list(_sums_of(gathers)):
         terms = value(node.args[0])
@@ -44,7 +47,7 @@ def claim_sddmms(gathers: Iterable[Node], target: Gpu, settings: Settings) -> No
         is_float = terms.dtype in FLOAT_DTYPES and value(node).dtype in FLOAT_DTYPES
         if is_float and isinstance(heads, int) and isinstance(width, int) and not obstacle(node):
             shape = size_hint(entries), heads, width
-            if tiles := sddmm_tiles(*shape, terms.dtype.itemsize, target, settings):
+            if tiles := sddmm_tiles(*shape, terms.dtype.itemsize, gpu, settings):
                 retarget(node, functools.partial(_lower, node, node.args[0], tiles, hoisters))
 
 

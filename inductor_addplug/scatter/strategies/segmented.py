@@ -1,6 +1,7 @@
-"""Sorted segments: each row is summed in registers and stored once, with no atomics."""
+"""A segmented reduction: each row is summed in registers and stored once, with no atomics."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,11 +15,11 @@ from ...inductor.sizes import Expr, size_hint
 from ..eviction import load_evictions, store_eviction
 from ..heads import Heads
 from ..hoisting import Hoister
-from ..operands import Operands
-from ..plan import ScatterPlan, lists_partial_sums
+from ..operands import Load, Operands
+from ..plan import ScatterPlan
 from ..sort.ordering import Ordering
 from ..tiling import segment_tiles, upper_level_tile
-from .partial_sums import Load, PartialSums
+from .partial_sums import PartialSums
 
 
 class Sorted:
@@ -37,7 +38,7 @@ class Sorted:
             return ops.where(ops.eq(*ends), number, none)
 
         partials = PartialSums.among(FloorDiv(operands.entries, length), partial_in)
-        if not lists_partial_sums(operands.site.problem.entries // length):
+        if operands.problem.entries // length < operands.gpu.costs.listed_partial_sums:
             return partials
         if length not in self._listed:
             self._listed[length] = partials.listed(operands.device)
@@ -56,20 +57,20 @@ def sum_segments(
     def unsorted_message(position: Expr, head: Expr, within: Expr) -> Any:
         return message(ordering.entry(position), head, within)
 
-    def level(item: Load, count: Expr) -> Producer:
-        return Producer(item, [count, heads.count, heads.width], reduction.dtype)
+    def level(item: Sequence[Load], count: Expr) -> list[Producer]:
+        return operands.state_producers(item, [count, heads.count, heads.width])
 
     hoisted = None
     if plan.large and width != 1:
         hoisted = shared.hoister.hoist(operands.message, operands.entries, heads, operands.device)
-    item: Load = hoisted or unsorted_message
+    item = operands.lifted(hoisted or unsorted_message)
     levels = [level(item, operands.entries)]
-    itemsize, head_width = _narrowest_itemsize(levels[0], operands), size_hint(heads.width)
+    itemsize, head_width = _narrowest_itemsize(levels[0][0], operands), size_hint(heads.width)
     tiles = segment_tiles(head_width, itemsize, hoisted is not None, plan.tune)
     for number, fan_in in enumerate(plan.fan_ins):
         partials = shared.partials_inside_rows(operands, math.prod(plan.fan_ins[: number + 1]))
         tile = upper_level_tile(head_width) if number else tiles[0]
-        item = heads.split(partials.totals(item, heads, fan_in, operands, tile, plan.sm_count))
+        item = list(map(heads.split, partials.totals(item, heads, fan_in, operands, tile)))
         levels.append(level(item, partials.room))
 
     def by_segment(load: Load) -> Producer:
@@ -93,6 +94,7 @@ def sum_segments(
         grid=lambda tile: heads.tile_count(ordering.segments, tile),
         sizes={"segments": ordering.segments, **heads.sizes},
         options={
+            "dtypes": reduction.monoid.dtypes,
             "fan_ins": plan.fan_ins,
             "has_heads": heads.count != 1,
             "in_place": table is not None,
@@ -118,14 +120,14 @@ def count_segments(operands: Operands, ordering: Ordering) -> ir.TensorBox:
 
     def load(row: Expr, column: Expr) -> Any:
         count = ordering.count(row)
-        total = ops.mul(ops.to_dtype(count, reduction.dtype), operands.message(0, column))
-        return reduction.finish(total, count, operands.base(row, column))
+        total = ops.mul(ops.to_dtype(count, reduction.value_type), operands.message(0, column))
+        return reduction.finish([total], count, operands.base(row, column))
 
     return stored(operands.lazy_output(load), operands.layout())
 
 
 def _narrowest_itemsize(message: Producer, operands: Operands) -> int:
-    """Of the floats read: embedding backward sums float32, but fetches half precision."""
+    """Among the floats read. The backward of an embedding sums float32, but loads halves."""
     dtypes = [V.graph.get_dtype(name) for name in message.reads]
     return min(dtype.itemsize for dtype in [operands.dtype, *filter(_is_float, dtypes)])
 

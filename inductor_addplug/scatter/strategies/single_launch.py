@@ -1,4 +1,4 @@
-"""Matching: a scatter so small that one launch matters more than the work it repeats."""
+"""A scatter so small that one launch matters more than the work that it repeats."""
 
 from torch._inductor import ir
 
@@ -14,12 +14,15 @@ def sum_in_one_launch(operands: Operands, plan: ScatterPlan) -> ir.TensorBox:
     rows, entries, width = operands.rows, operands.entries, operands.width
     launch = Launch(
         "single_launch",
-        configs=lambda _: [single_launch_tile(operands.site.problem)],
+        configs=lambda _: [single_launch_tile(operands.problem)],
         grid=lambda tile: rows * ceil_div(width, tile["COLUMNS"]),
         sizes={"rows": rows, "entries": entries, "width": width},
+        options={"dtypes": operands.reduction.monoid.dtypes},
         producers={
             "row_of": operands.row_producer(),
-            "message": operands.message_producer(),
+            "message": operands.state_producers(
+                operands.lifted(operands.message), [entries, width]
+            ),
             "base": Producer(operands.base, [rows, width], operands.dtype),
         },
         functions=operands.reduction.functions,

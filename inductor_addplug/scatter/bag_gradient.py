@@ -9,9 +9,13 @@ from torch._inductor.virtualized import ops
 
 from ..graph.nodes import accumulator_type
 from ..inductor.buffers import counting, pointwise, reader, stable_sort, stored
-from .problem import Tensors
+from ..sites.scatter_forms import BAG_MAXIMUM, BAG_MEAN
+from .operands import Tensors
 
-SUM, MEAN, MAXIMUM = range(3)
+
+def gradient_tensors(given: Mapping[str, Any]) -> Tensors:
+    """`given` are the lowered arguments of `_embedding_bag_backward`."""
+    return (_maximum_gradient if given["mode"] == BAG_MAXIMUM else _sum_gradient)(given)
 
 
 def bag_of_each_lookup(indices: Any, offsets: Any) -> Any:
@@ -22,7 +26,7 @@ def bag_of_each_lookup(indices: Any, offsets: Any) -> Any:
     return lowering.sub(stored(lowering.searchsorted(offsets, positions, right=True)), 1)
 
 
-def sum_gradient(given: Mapping[str, Any]) -> Tensors:
+def _sum_gradient(given: Mapping[str, Any]) -> Tensors:
     """Each lookup receives the gradient of its bag, weighted or averaged."""
     grad, indices, weights = given["grad"], given["indices"], given["per_sample_weights"]
     (bags, width), (lookups,) = grad.get_size(), indices.get_size()
@@ -44,7 +48,7 @@ def sum_gradient(given: Mapping[str, Any]) -> Tensors:
         share = ops.to_dtype(read_grad(bag, column), dtype)
         if read_weight:
             share = ops.mul(share, ops.to_dtype(read_weight(lookup), dtype))
-        if given["mode"] == MEAN:
+        if given["mode"] == BAG_MEAN:
             share = ops.truediv(share, ops.to_dtype(read_size(bag), dtype))
         if read_uses:
             share = ops.truediv(share, ops.to_dtype(read_uses(lookup), dtype))
@@ -56,7 +60,7 @@ def sum_gradient(given: Mapping[str, Any]) -> Tensors:
     return Tensors(_zeros(given), [indices], pointwise(load, [lookups, width], dtype, device))
 
 
-def maximum_gradient(given: Mapping[str, Any]) -> Tensors:
+def _maximum_gradient(given: Mapping[str, Any]) -> Tensors:
     """Each column of a bag's gradient goes to the row that won it. Empty bags have no winner."""
     grad, winners = given["grad"], given["maximum_indices"]
     read_grad, read_size = reader(grad), reader(given["bag_size"])

@@ -1,0 +1,48 @@
+"""Which nodes Inductor would compute inside others, and never store."""
+
+from collections.abc import Iterable
+
+import torch
+from torch.fx import Node
+
+from .nodes import GATHERS, fuses, in_backward, is_alias, reached, value
+from .shapes import numel_hint
+
+_MASKS = (torch.bool, torch.uint8)
+
+
+def fused_gathers(scatters: Iterable[Node]) -> list[Node]:
+    """The gathers by integer indices that Inductor would compute inside these scatters."""
+    return [
+        node
+        for node in fused_operands(scatters)
+        if node.target in GATHERS
+        and not any(value(index).dtype in _MASKS for index in node.all_input_nodes[1:])
+    ]
+
+
+def fused_operands(scatters: Iterable[Node]) -> list[Node]:
+    operands = (source for node in scatters for source in node.all_input_nodes)
+    return reached(operands, lambda node: node.all_input_nodes if _is_transparent(node) else ())
+
+
+def is_expanding(gather: Node) -> bool:
+    """Whether it reads each element of its table at least twice on average."""
+    return _elements(gather) >= 2 * _elements(gather.args[0])
+
+
+def _elements(node: Node) -> int:
+    return numel_hint(value(node).shape)
+
+
+def is_read_by_backward(start: Node) -> bool:
+    derived = reached(start.users, lambda node: node.users if is_lazy(node) else ())
+    return any(map(in_backward, derived))
+
+
+def is_lazy(node: Node) -> bool:
+    return _is_transparent(node) or node.target in GATHERS
+
+
+def _is_transparent(node: Node) -> bool:
+    return fuses(node) or is_alias(node)

@@ -1,0 +1,40 @@
+"""Timing work on a GPU, without the host's time to launch it."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_EVICTOR_BYTES = 2**28  # This is several times any L2 cache.
+_CYCLES_A_MILLISECOND = 2_000_000
+
+
+def device_microseconds(call: Callable[[], Any], runs: int = 9, lead_ms: float = 1.5) -> float:
+    """The median time of a call, after one that warms up."""
+    call()
+    return float(statistics.median(time_calls(lambda: call, runs, lead_ms, _EVICTOR_BYTES)))
+
+
+def time_calls(
+    prepare: Callable[[], Callable[[], Any]], runs: int, lead_ms: float, evictor_bytes: int
+) -> list[float]:
+    """The microseconds of each call that `prepare` returns.
+
+    Before each, a read of `evictor_bytes` clears the cache, and the device idles for `lead_ms`
+    so that the host gets ahead of it.
+    """
+    evictor = torch.empty(evictor_bytes // 4, dtype=torch.float32, device="cuda")
+    times = []
+    for _ in range(runs):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        call = prepare()
+        evictor.sum()
+        torch.cuda._sleep(int(lead_ms * _CYCLES_A_MILLISECOND))
+        start.record()
+        call()
+        end.record()
+        del call  # What it holds must be freed before the next is prepared.
+        end.synchronize()
+        times.append(1e3 * start.elapsed_time(end))
+    return times

@@ -1,0 +1,107 @@
+"""What the plugin does at each point where a compilation calls it. `backend.py` has the order."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from . import add, lowerings, npu_backend, report
+from .graph.captured import example, tensor_calls
+from .graph.nodes import device_of
+from .hardware.targets import Ascend, Gpu, target_of
+from .inductor.launch import Launch
+from .inductor.retarget import obstacle
+from .inductor.scheduling import install_scheduling
+from .passes.extremes import store_compared_operands
+from .passes.rematerialize import recompute_gathers
+from .report import Refusal
+from .settings import FAMILIES, Settings, with_torch_modes
+from .workarounds import partitioner
+from .workarounds.changing_alpha import fold_changing_alpha
+from .workarounds.constant_cumsum import endangered_cumsums
+from .workarounds.cumprod_gradient import differentiate_by_scan
+
+
+def correct_captured(module: GraphModule, settings: Settings) -> None:
+    for node, forward_mode in tensor_calls(module):
+        device = example(node).device
+        if _is_enabled("add", device, settings):
+            fold_changing_alpha(node)
+        if _is_enabled("scan", device, settings):
+            differentiate_by_scan(node, forward_mode)
+
+
+def plan_backward(graph: Graph, settings: Settings) -> None:
+    scatters = list(_on_gpus("scatter", graph.nodes, settings))
+    scans = list(_on_gpus("scan", graph.nodes, settings))
+    store_compared_operands([*scatters, *scans])
+    partitioner.save_with_true_strides(scatters)
+    recompute_gathers(scatters)
+    if scatters or scans:
+        partitioner.save_before_overwriting(graph)
+
+
+def claim_early(graph: Graph, settings: Settings) -> None:
+    settings = with_torch_modes(settings)
+    npu_backend.claim(graph, settings)
+    # They go one by one, because only the later hook may reorder the graph to group them.
+    for node, gpu in _on_gpus("scan", endangered_cumsums(graph), settings).items():
+        _claim({node: gpu}, settings)
+
+
+def claim(graph: Graph, settings: Settings) -> None:
+    settings = with_torch_modes(settings)
+    for node in graph.nodes:
+        family = lowerings.family_of(node)
+        if family and isinstance(refusal := _target(family, device_of(node), settings), Refusal):
+            report.record(node, None, refusal.reason)
+    for family in ("scatter", "scan"):
+        _claim(_on_gpus(family, graph.nodes, settings), settings)
+
+
+def schedule(nodes: Sequence[Any], settings: Settings) -> None:
+    def pointwise_launch(fused: Sequence[Any], host: str | None) -> Launch | None:
+        gpu = _target("add", fused[0].get_device(), settings) if fused else None
+        return add.pointwise_launch(fused, host, gpu, settings) if isinstance(gpu, Gpu) else None
+
+    def is_ours(device: torch.device) -> bool:
+        return any(_is_enabled(family, device, settings) for family in FAMILIES)
+
+    install_scheduling(nodes, is_ours, pointwise_launch)
+
+
+def _claim(nodes: dict[Node, Gpu], settings: Settings) -> None:
+    """Reads each node into a site, and hands the sites to their lowerings."""
+    rewritten: dict[Node, Gpu] = {}
+    for node, gpu in nodes.items():
+        rewritten |= dict.fromkeys([node] if obstacle(node) else lowerings.rewrite(node), gpu)
+    sites = defaultdict(list)
+    for node, gpu in rewritten.items():
+        form = lowerings.form_of(node)
+        site = form and form.read(node)
+        if refusal := site if isinstance(site, Refusal) else obstacle(node):
+            report.record(node, None, refusal.reason)
+        elif form and form.claim:
+            sites[form.claim, gpu].append(site)
+    for (lower, gpu), batch in sites.items():
+        lower(batch, gpu, settings)
+
+
+def _on_gpus(family: str, nodes: Iterable[Node], settings: Settings) -> dict[Node, Gpu]:
+    members = (node for node in nodes if lowerings.family_of(node) == family)
+    targets = {node: _target(family, device_of(node), settings) for node in members}
+    return {node: target for node, target in targets.items() if isinstance(target, Gpu)}
+
+
+def _is_enabled(family: str, device: torch.device, settings: Settings) -> bool:
+    return family not in settings.disable and not isinstance(target_of(device, settings), Refusal)
+
+
+def _target(family: str, device: torch.device, settings: Settings) -> Gpu | Ascend | Refusal:
+    """On Ascend, `npu_backend` reports a disabled family itself."""
+    target = target_of(device, settings)
+    if family in settings.disable and not isinstance(target, Ascend):
+        return Refusal.disabled(family)
+    return target

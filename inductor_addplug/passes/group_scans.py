@@ -1,0 +1,67 @@
+"""Which scans may share a launch."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from torch._higher_order_ops.associative_scan import associative_scan_op
+from torch._inductor import inductor_prims
+from torch._ops import HigherOrderOperator
+from torch.fx import Node
+
+from ..graph.nodes import ancestors, context_of, reached
+from ..sites.scan import ScanSite
+
+# Inductor's own random numbers are pure functions of a seed.
+_SEEDED_DRAWS = (inductor_prims.lookup_seed, inductor_prims.random, inductor_prims.randint)
+
+Fits = Callable[[Sequence[ScanSite]], bool]
+
+
+def group_scans(sites: Sequence[ScanSite], fits: Fits) -> Iterator[list[ScanSite]]:
+    """The caller must merge each group before it asks for the next, as that adds dependencies."""
+    waiting = list(sites)
+    while waiting:
+        yield _take_group(waiting, fits)
+
+
+def _take_group(waiting: list[ScanSite], fits: Fits) -> list[ScanSite]:
+    """The first scan, and others of its geometry that neither feed it nor need it."""
+    group = [first := waiting.pop(0)]
+    related, movable = _lineage(first.node), _between_side_effects(first.node)
+    for site in list(waiting):
+        if site.node in related or site.node not in movable or site.geometry != first.geometry:
+            continue
+        if context_of(site.node) == context_of(first.node) and fits([*group, site]):
+            group.append(site)
+            related |= _lineage(site.node)
+            waiting[:] = [other for other in waiting if other is not site]
+    return group
+
+
+def _between_side_effects(node: Node) -> set[Node]:
+    """The nodes that follow this one before the next side effect, such as a random draw.
+
+    Grouping delays whatever needs the earlier scan, which is harmless only among these.
+    """
+    following = set()
+    while (node := node.next).op != "output" and not _has_side_effect(node):
+        following.add(node)
+    return following
+
+
+def _has_side_effect(node: Node) -> bool:
+    if node.op != "call_function" or node.target in _SEEDED_DRAWS:
+        return False
+    is_collective = "c10d" in getattr(node.target, "namespace", "")
+    return (
+        is_collective
+        or node.is_impure()
+        or (
+            isinstance(node.target, HigherOrderOperator)
+            and (node.target is not associative_scan_op)
+        )
+    )
+
+
+def _lineage(node: Node) -> set[Node]:
+    """All that the node needs, and all that needs it."""
+    return ancestors(node).union(reached(node.users, lambda later: later.users))

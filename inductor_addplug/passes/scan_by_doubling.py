@@ -1,0 +1,42 @@
+"""An `associative_scan` as pointwise passes, for a back end that has no kernel for it."""
+
+from typing import Any
+
+import torch
+from torch._inductor.pattern_matcher import fwd_only
+from torch._inductor.virtualized import V
+from torch.fx import Node, map_arg
+
+from .. import library
+from ..graph import building
+from ..graph.nodes import value
+from ..graph.shapes import memory_order
+from ..monoids import State
+from ..sites.scan import function_of
+
+
+def spell_out_by_doubling(node: Node) -> None:
+    function, (xs, sizes) = function_of(node), node.args[1:]
+
+    def by_doubling(*given: Any) -> list[torch.Tensor]:
+        def join(earlier: State, later: State) -> State:
+            return list(function(*earlier, *later, *given[len(xs) :]))
+
+        results = library.scan_by_doubling(join, [x.clone() for x in given[: len(xs)]], 0)
+        return list(map(_laid_out_like, results, value(node)))
+
+    with V.fake_mode:
+        traced = fwd_only(by_doubling, map_arg([*xs, *sizes], value)).graph
+    given = dict(zip(traced.find_nodes(op="placeholder"), [*xs, *sizes], strict=True))
+    for inner in traced.nodes:
+        building.inherit_marks(inner, node)
+    with node.graph.inserting_before(node):
+        results = node.graph.graph_copy(traced, given)
+    for user in list(node.users):
+        building.replace(user, results[user.args[1]])
+    node.graph.erase_node(node)
+
+
+def _laid_out_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    order = memory_order(model)
+    return tensor.permute(order).contiguous().permute([order.index(a) for a in range(model.ndim)])

@@ -1,0 +1,15 @@
+"""Adds. The node itself is the site, since an add has nothing to normalise."""
+
+import torch
+from torch.fx import Node
+
+aten = torch.ops.aten
+
+
+def is_add(node: Node) -> bool:
+    is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
+    return is_tensor and node.target in (aten.add.Tensor, aten.add.Scalar)
+
+
+def read(node: Node) -> Node:
+    return node

@@ -1,0 +1,88 @@
+"""The one record into which every form of a scatter is read."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from ..graph.shapes import is_empty, memory_order
+
+Fetch = Literal["ranks", "replay"]  # what `fetch_add` wants in place of the totals
+
+
+class Index(NamedTuple):
+    """An index tensor. Its axes line up with those of the iteration space that end at `end`."""
+
+    node: Node
+    axis: int  # of the output
+    end: int
+    identity: Hashable  # It is equal for tensors that are known to hold the same values.
+
+
+@dataclass(frozen=True)
+class ScatterSite:
+    """A scatter node. It has one value at each point of its iteration space.
+
+    Each axis of the output is either indexed or follows an axis of that space. A following axis
+    along which no index varies is a column axis. All other axes of the output make up the *row*,
+    and all other axes of the iteration space make up the *entry*.
+    """
+
+    node: Node
+    output: torch.Tensor  # the fake tensor of the totals
+    iteration_shape: tuple[Any, ...]
+    indices: tuple[Index, ...]
+    follows: Mapping[int, int]
+    column_axes: frozenset[int]
+    base: Node | None = None  # what the values are combined with; for a bag, zeros
+    source: Any = None  # a number, or a tensor that lines up with the space's last axes
+    alpha: Any = 1  # It scales the source.
+    bag: Mapping[str, Any] | None = None  # The source follows from these `embedding_bag` arguments.
+    combiner: str = "sum"  # "sum", "mean", "amax" or "amin"
+    include_self: bool = True
+    wraps: bool = False  # A negative index counts from the end.
+    fetches: Fetch | None = None
+    sums_in_stages: bool = False  # Eager does, so one long chain of atomics would be less accurate.
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(self.output.shape) or (1,)
+
+    @cached_property
+    def order(self) -> tuple[int, ...]:
+        return memory_order(self.output) or (0,)
+
+    @property
+    def rows(self) -> list[int]:
+        return [axis for axis in self.order if axis not in self.column_axes]
+
+    @property
+    def columns(self) -> list[int]:
+        return [axis for axis in self.order if axis in self.column_axes]
+
+    @property
+    def entry_axes(self) -> list[int]:
+        along_columns = {self.follows[axis] for axis in self.column_axes}
+        return [axis for axis in range(len(self.iteration_shape)) if axis not in along_columns]
+
+    @property
+    def is_empty(self) -> bool:
+        return is_empty(self.iteration_shape)
+
+    @property
+    def destinations(self) -> Hashable:
+        """It is equal for scatters that send each entry to the same row, and so share a sort."""
+        indexed = {index.axis: index.identity for index in self.indices}
+        entry_axes = self.entry_axes
+        parts = [
+            (str(self.shape[a]), indexed[a] if a in indexed else entry_axes.index(self.follows[a]))
+            for a in self.rows
+        ]
+        return (
+            tuple(parts),
+            tuple(str(self.iteration_shape[axis]) for axis in entry_axes),
+            self.wraps,
+        )

@@ -1,0 +1,42 @@
+"""What the partitioner must save for backward, where stock would recompute or save it wrongly."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ..graph.building import call, evaluate
+from ..graph.laziness import fused_operands, is_read_by_backward
+from ..graph.nodes import aliases, has_true_strides, is_alias, readers
+from . import faults
+
+aten = torch.ops.aten
+
+
+def save_with_true_strides(scatters: Sequence[Node]) -> None:
+    """Stock would save an operand with the strides of its fake tensor, and so lose elements."""
+    if not faults.SAVED_FALSE_STRIDES.is_present:
+        return
+    for node in fused_operands(scatters):
+        if _has_false_strides(node) and not is_alias(node) and is_read_by_backward(node):
+            dense = call(node.next, node, aten.clone.default, node)
+            dense.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            for user in [user for user in node.users if user is not dense and user.op != "output"]:
+                user.replace_input_with(node, dense)
+            for view in aliases(dense)[1:]:
+                evaluate(view)
+
+
+def save_before_overwriting(graph: Graph) -> None:
+    """Stock recomputes from an input that the forward has since overwritten."""
+    if not faults.RECOMPUTE_AFTER_OVERWRITE.is_present:
+        return
+    for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        for reader in readers(copy.args[0]):
+            if reader is not copy and reader.meta.get("partitioner_tag") == "is_forward":
+                reader.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def _has_false_strides(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor) and not has_true_strides(node)
