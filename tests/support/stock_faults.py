@@ -72,7 +72,8 @@ def unmasked_empty_reduction():
 def narrow_index_product():
     """An int32 index is multiplied by its stride in 32 bits, though the table needs 64."""
     # Plain indexing would hide the fault from torch 2.13 on, where wrapping an index widens it.
-    code = _generate(F.embedding, _meta(3, dtype=torch.int32), _meta(1_100_000, 2000))
+    args = _meta(3, dtype=torch.int32), _meta(1_100_000, 2000)
+    code = _generate(lambda index, table: F.embedding(index, table), *args)
     source, name = re.search(r"(@triton.jit\ndef (\w+).*\n(?:    .*\n)+)", code).groups()
     kernel = getattr(
         PyCodeCache.load(f"import triton\nimport triton.language as tl\n{source}"), name
