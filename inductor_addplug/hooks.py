@@ -14,6 +14,7 @@ from .hardware.targets import Ascend, Gpu, target_of
 from .inductor.launch import Launch
 from .inductor.retarget import obstacle
 from .inductor.scheduling import install_scheduling
+from .passes.cumprod_gradient import differentiate_by_scan
 from .passes.extremes import store_compared_operands
 from .passes.rematerialize import recompute_gathers
 from .report import Refusal
@@ -21,7 +22,6 @@ from .settings import FAMILIES, Settings, with_torch_modes
 from .workarounds import partitioner
 from .workarounds.changing_alpha import fold_changing_alpha
 from .workarounds.constant_cumsum import endangered_cumsums
-from .workarounds.cumprod_gradient import differentiate_by_scan
 
 
 def correct_captured(module: GraphModule, settings: Settings) -> None:

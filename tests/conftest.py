@@ -17,6 +17,13 @@ torch.set_num_threads(1)
 pytest.register_assert_rewrite("support.harness")
 
 
+def pytest_sessionstart():
+    from support import fast_interpreter
+
+    if not torch.cuda.is_available():
+        fast_interpreter.install()
+
+
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)

@@ -17,8 +17,9 @@ from collections import Counter
 import torch
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
 
+from support import fast_interpreter
 from support.differential import STOCK, verify
 from support.programs import sample
 
@@ -40,6 +41,8 @@ def main():
     warnings.simplefilter("ignore")
     logging.getLogger("torch._guards").setLevel(logging.CRITICAL)  # It logs each broken bound.
     torch.set_num_threads(1)
+    if not torch.cuda.is_available():
+        fast_interpreter.install()
 
     totals, templates = Counter(), Counter()
     for number in range(limits.first, limits.end):
@@ -59,7 +62,7 @@ def main():
             totals[kind] += 1
             print(f"## {kind}: program {number}", program.source, program, error, sep="\n")
         print("totals", json.dumps(totals | templates), flush=True)
-        if "CUDA error" in (error or ""):  # the process cannot use the device again
+        if "CUDA error" in (error or ""):  # The process cannot use the device again.
             break
     return bool(totals["failures"])
 

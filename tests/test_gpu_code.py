@@ -86,3 +86,8 @@ def test_messages_are_never_stored(compiled, case):
     assert not any(
         re.fullmatch(rf"({edges}|s\d+), ({width}|s\d+)", shape) for shape in shapes[:-1]
     ), shapes
+
+
+def test_an_h100_adds_four_columns_with_one_atomic(compiled):
+    (binaries,) = compiled["narrow_graph"]["binaries"].values()
+    assert {binary["atomic_columns"] for binary in binaries} == {4}

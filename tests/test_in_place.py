@@ -62,3 +62,22 @@ def test_a_chain_of_updates_still_runs_in_place():
 
     run = check(fn, rand(997, 8), picks(997, 20), rand(20, 8), runs="atomic_rows")
     assert run.templates == ["atomic_rows"] * 2 and f"empty_strided_{DEVICE}((997" not in run.code
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x, index: x.cumsum(0),
+        lambda x, index: x.cummax(0).values,
+        lambda x, index: x.index_add(0, index, x * 2),
+        lambda x, index: x @ x[:8],
+        lambda x, index: x.softmax(0),
+    ],
+    ids=["scan", "cummax", "scatter", "product", "reduction"],
+)
+def test_a_stored_result_may_be_its_own_source(make):
+    def fn(x, index):
+        table = make(x, index)
+        return table.scatter_add(0, index[:, None].expand_as(table), table).sum(1) + x[:, 0]
+
+    check(fn, rand(2000, 8).double(), picks(2000, 2000), runs="atomic_rows", slack=100)

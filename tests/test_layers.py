@@ -1,4 +1,4 @@
-"""Imports run one way, from each layer to those below it. `docs/architecture.md` lists the layers."""
+"""Imports run one way, from each layer to those below it."""
 
 import ast
 import re

@@ -51,9 +51,8 @@ def test_every_config_fits_a_smaller_card(compiled, card, architecture, shared_b
 @offline
 @pytest.mark.parametrize("card", ["A100", "L4"])
 def test_without_vector_atomics_a_thread_takes_one_column(compiled, card):
-    (binaries,) = compiled[card]["four_columns"]["binaries"].values()
-    for binary in binaries:
-        assert not {"LDG128", "REDG128"} & set(binary["accesses"]), binary
+    (binaries,) = compiled[card]["narrow_graph"]["binaries"].values()
+    assert {binary["atomic_columns"] for binary in binaries} == {1}
 
 
 @offline

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support.harness import check, picks, rand, skewed
-from torch._inductor.virtualized import ops
+from torch._inductor import virtualized
 
 from inductor_addplug import lowerings, monoids, scatter
 from inductor_addplug.scatter.reduction import REDUCERS, Reducer
@@ -57,8 +57,8 @@ def online_logsumexp(dtype):
 
     return Reducer(
         monoids.Monoid((dtype, dtype), (-math.inf, 0), combine, commutes=True),
-        to_state=lambda value: [value, ops.constant(1, dtype)],
-        to_value=lambda state: state[0] + ops.log(state[1]),
+        to_state=lambda value: [value, virtualized.ops.constant(1, dtype)],
+        to_value=lambda state: state[0] + virtualized.ops.log(state[1]),
     )
 
 

@@ -51,7 +51,7 @@ def arguments(node: Node) -> dict[str, Any]:
 
 def came_from(node: Node, *ops: str) -> bool:
     """Whether the node is, or was decomposed from, one of the named ATen operators."""
-    # By name, because torch 2.11 records a copy of the operator.
+    # Names are compared, because torch before 2.16 records a copy of the operator.
     names = (str(op) for op in (node.target, node.meta.get("original_aten")))
     return any(name.startswith(f"aten.{op}.") for name in names for op in ops)
 

@@ -23,7 +23,7 @@ from ..passes.scan_arguments import spell_out_direction, spell_out_lag
 from ..report import Refusal
 from ..settings import Settings
 from ..sites.scan import ScanSite, read
-from ..workarounds.unsplit_scan import UnsplitScan
+from ..workarounds.split_scan import UnsplitScan
 from .concatenations import inline_concatenations
 from .launches import launch_scan
 from .plan import ScanPlan, plan_scan

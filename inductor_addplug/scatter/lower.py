@@ -16,7 +16,8 @@ from ..graph.laziness import fused_gathers, is_expanding
 from ..graph.nodes import context_of
 from ..graph.shapes import is_empty
 from ..hardware.targets import Gpu
-from ..inductor.buffers import stored
+from ..inductor.buffers import reader, stored
+from ..inductor.launch import freeze_reads
 from ..inductor.retarget import Lowered, retarget
 from ..passes.inplace import may_overwrite_base
 from ..settings import Settings
@@ -112,7 +113,8 @@ def _lower_in_place(
     V.graph.mark_buffer_mutated(table.get_name())
 
     def detached(tensor: ir.TensorBox) -> ir.TensorBox:
-        reads_table = table.get_name() in tensor.get_read_names()
+        # The loads are traced, since a stored tensor would name what its own kernel reads.
+        reads_table = table.get_name() in freeze_reads(reader(tensor), tensor.get_size())
         return stored(lowering.clone(tensor)) if reads_table else tensor
 
     _, indices, source = Tensors.of(site, lowered)

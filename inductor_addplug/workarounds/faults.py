@@ -1,7 +1,7 @@
 """The upstream faults that we work round, and the releases that have them.
 
-`tests/support/stock_faults.py` shows each on stock. A workaround stays off where its fault is
-fixed, and goes once the oldest supported release has the fix.
+`tests/support/stock_faults.py` shows each on stock. A workaround is needed only where its fault
+is present, and goes once the oldest supported release has the fix.
 """
 
 from typing import NamedTuple
@@ -19,17 +19,25 @@ class Fault(NamedTuple):
         return self.fixed_in is None or is_before(self.package, self.fixed_in)
 
 
-MASKED_STORE_CACHE = Fault("torch")
-UNMASKED_EMPTY_REDUCTION = Fault("torch")
+_TORCH = "https://github.com/pytorch/pytorch/"
+
+# These are corrected in `stock_kernel.py`.
+MASKED_STORE_CACHE = Fault("torch", "2.14", _TORCH + "pull/189896")
+UNMASKED_EMPTY_REDUCTION = Fault("torch", "2.12")
 NARROW_INDEX_PRODUCT = Fault("torch")
-LANE_OVERFLOW = Fault("triton")
-SPLIT_SCAN = Fault("torch")
-STALE_ALPHA = Fault("torch")
+# These are in `partitioner.py`.
+RECOMPUTE_AFTER_OVERWRITE = Fault("torch", None, _TORCH + "pull/197039")
+SAVED_FALSE_STRIDES = Fault("torch", "2.12", _TORCH + "issues/180164")
+# These are in `changing_alpha.py`.
+STALE_ALPHA = Fault("torch", "2.15", _TORCH + "issues/194976")
 BOOL_ALPHA = Fault("torch")
-QUADRATIC_CUMPROD_GRADIENT = Fault("torch")
-CONSTANT_CUMSUM = Fault("torch")
-FLIP_OF_RESHAPE = Fault("torch")
-RECOMPUTE_AFTER_OVERWRITE = Fault("torch")
-SAVED_FALSE_STRIDES = Fault("torch")
-SCAN_OF_ONE_ELEMENT = Fault("triton")
-TUNING_BLOCK_RUNS_ALL = Fault("torch", "2.16")
+# Each of these has a module of its own.
+CONSTANT_CUMSUM = Fault("torch", "2.15", _TORCH + "pull/193422")
+FLIP_OF_RESHAPE = Fault("torch", "2.14", _TORCH + "pull/190966")
+SPLIT_SCAN = Fault("torch", None, _TORCH + "issues/180221")
+TUNING_BLOCK = Fault("torch", "2.16", _TORCH + "issues/192143")
+LANE_OVERFLOW = Fault("triton", "3.7")
+INTERPRETER = Fault("triton")
+# These take one line, in `scatter/tiling.py` and in `came_from` in `graph/nodes.py`.
+SCAN_OF_ONE_ELEMENT = Fault("triton", "3.7")
+COPIED_ORIGINAL_ATEN = Fault("torch", "2.16")

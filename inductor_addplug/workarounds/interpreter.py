@@ -31,7 +31,7 @@ _LIBDEVICE = {
     "ilogb": lambda x: torch.frexp(x).exponent - 1,
     "ldexp": torch.ldexp,
 }
-_LAUNCHING = threading.Lock()  # the interpreter keeps the running program in globals
+_LAUNCHING = threading.Lock()  # The interpreter keeps the running program in globals.
 
 
 @functools.cache
@@ -52,50 +52,12 @@ def install() -> None:
     _wrap(interpreter.InterpreterBuilder, "create_atomic_rmw", _atomic_on_dense_operands)
     _wrap(interpreter.InterpreterBuilder, "create_masked_store", _store_of_dense_operands)
     _wrap(interpreter.GridExecutor, "__call__", _without_float_warnings)
-    _spare_repeated_work()
+    _wrap(interpreter.GridExecutor, "__call__", _one_at_a_time)
 
 
-def _spare_repeated_work() -> None:
-    """Half of the interpreter's time would go to bookkeeping that it has done before."""
-    patched: set[int] = set()
-    numpy_types: dict[str, Any] = {}
-    block_types: dict[Any, Any] = {}
-    tensors: dict[str, Any] = {}
-
-    def launch(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with _LAUNCHING:
-            patched.clear()
-            return original(*args, **kwargs)
-
-    def patch_language(original: Any, function: Any) -> Any:
-        if id(function.__globals__) in patched:
-            return None  # only a launch's first call uses the result
-        patched.add(id(function.__globals__))
-        return original(function)
-
-    def numpy_type(original: Any, dtype: Any) -> Any:
-        if dtype.name not in numpy_types:
-            numpy_types[dtype.name] = original(dtype)
-        return numpy_types[dtype.name]
-
-    def block_type(original: Any, block: Any, element: Any, shape: Any) -> None:
-        key = element.name, *map(int, shape)
-        if key not in block_types:
-            original(block, element, shape)
-            block_types[key] = vars(block).copy()
-        vars(block).update(block_types[key])
-
-    def tensor(original: Any, value: Any, handle: Any, type: Any) -> None:
-        if type.name not in tensors:
-            original(value, None, type)
-            tensors[type.name] = vars(value).copy()
-        vars(value).update(tensors[type.name], handle=handle)
-
-    _wrap(interpreter.GridExecutor, "__call__", launch)
-    _wrap(interpreter, "_patch_lang", patch_language)
-    _wrap(interpreter, "_get_np_dtype", numpy_type)
-    _wrap(tl.block_type, "__init__", block_type)
-    _wrap(tl.tensor, "__init__", tensor)
+def _one_at_a_time(original: Any, *args: Any, **kwargs: Any) -> Any:
+    with _LAUNCHING:
+        return original(*args, **kwargs)
 
 
 def _wrap(owner: Any, name: str, repair: Callable[..., Any]) -> None:

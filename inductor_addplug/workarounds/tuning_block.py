@@ -9,7 +9,7 @@ from . import faults
 def keep_out_of_tuning_block(name: str) -> None:
     """The kernel must be a `Tuner`, which can hand over its binary without a launch."""
     wrapper = V.graph.wrapper_code
-    if faults.TUNING_BLOCK_RUNS_ALL.is_present and config.triton.autotune_at_compile_time:
+    if faults.TUNING_BLOCK.is_present and config.triton.autotune_at_compile_time:
         wrapper.kernel_autotune_names.add(name)
         if V.graph.cpp_wrapper:
             wrapper.kernel_autotune_calls.writeline(f"{name}.save_first_config()")

@@ -7,7 +7,6 @@ from unittest.mock import patch
 
 import torch
 
-import inductor_addplug
 from support import offline
 from support.gpu_code_cases import INDEX, meta
 
@@ -25,11 +24,11 @@ def code(options=None):
 
 if __name__ == "__main__":
     offline.pretend(offline.H100)
-    with patch.object(inductor_addplug, "inductor_configs", dict):
+    with offline.without_the_plugin():
         found = {"stock": code()}
     found |= {"plugin": code(), "disabled": code({"addplug.disable": "all"})}
     with patch.object(torch.version, "hip", "7.0"):
         found["rocm"] = code()
-        with patch.object(inductor_addplug, "inductor_configs", dict):
+        with offline.without_the_plugin():
             found["stock_on_rocm"] = code()
     json.dump(found, sys.stdout)

@@ -71,6 +71,10 @@ def pretend(card):
     scheduler.has_triton = lambda: True
 
 
+def without_the_plugin():
+    return patch.object(inductor_addplug, "inductor_configs", dict)
+
+
 class _Generated(BaseException):
     pass
 
@@ -153,11 +157,19 @@ def binaries(name, source):
             "shared": kernel.metadata.shared,
             "registers": int(re.search(r"REG:(\d+)", dump)[1]),
             "widens_an_overflow": bool(re.search(r"mul\.wide.*, 2147483648;", kernel.asm["ptx"])),
+            "atomic_columns": _columns_of_atomics(kernel.asm["ttgir"]),
             "spills": len(re.findall(r"\bSTL\b", dump)),
             "accesses": Counter(
                 f"{kind.replace('GSTS', 'G')}{_bits(tail)}" for kind, tail in accesses
             ),
         }
+
+
+def _columns_of_atomics(ttgir):
+    """How many neighbouring columns a thread takes in the first atomic on a tile, if any."""
+    atomic = re.search(r"tt.atomic_rmw.*?(#blocked\d*)", ttgir)
+    layout = atomic and re.search(rf"{atomic[1]} = .*?sizePerThread = \[.*?(\d+)\]", ttgir)
+    return layout and int(layout[1])
 
 
 def _bits(modifiers):

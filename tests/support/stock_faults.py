@@ -9,48 +9,68 @@ import ast
 import json
 import re
 import sys
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.compile_fx import compile_fx
 from torch._inductor.exc import InductorError
-from torch._inductor.graph import GraphLowering
 from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import InterpreterError
 
 from inductor_addplug.workarounds import interpreter
 from support import null_driver, offline
 
 aten = torch.ops.aten
 
-INTERPRETED = (
-    "masked_store_cache",
-    "unmasked_empty_reduction",
-    "stale_alpha",
-    "stale_derived_alpha",
-    "dropped_alpha",
-    "bool_alpha",
-    "quadratic_cumprod_gradient",
-    "constant_cumsum",
-    "scalar_constant_cumsum",
-    "flip_of_reshape",
-    "recompute_after_overwrite",
-    "saved_false_strides",
-    "copied_original_aten",
-)
-OFFLINE = (
-    "narrow_index_product",
-    "lane_overflow",
-    "split_scan",
-    "split_scan_of_broadcast",
-    "scan_of_one_element",
-    "tuning_block_runs_all",
-)
+# The reproductions of each fault in `workarounds/faults.py`.
+INTERPRETED = {
+    # This comes first, since the others repair the interpreter.
+    "INTERPRETER": ["interpreter_truncates", "interpreter_skips_assertions"],
+    "MASKED_STORE_CACHE": ["masked_store_cache"],
+    "UNMASKED_EMPTY_REDUCTION": ["unmasked_empty_reduction"],
+    "STALE_ALPHA": ["stale_alpha", "stale_derived_alpha", "dropped_alpha"],
+    "BOOL_ALPHA": ["bool_alpha"],
+    "CONSTANT_CUMSUM": ["constant_cumsum", "scalar_constant_cumsum"],
+    "FLIP_OF_RESHAPE": ["flip_of_reshape"],
+    "RECOMPUTE_AFTER_OVERWRITE": ["recompute_after_overwrite"],
+    "SAVED_FALSE_STRIDES": ["saved_false_strides"],
+    "COPIED_ORIGINAL_ATEN": ["copied_original_aten"],
+}
+OFFLINE = {
+    "NARROW_INDEX_PRODUCT": ["narrow_index_product"],
+    "LANE_OVERFLOW": ["lane_overflow"],
+    "SPLIT_SCAN": ["split_scan", "split_scan_of_broadcast"],
+    "SCAN_OF_ONE_ELEMENT": ["scan_of_one_element"],
+    "TUNING_BLOCK": ["tuning_block_runs_all"],
+}
+
+
+def interpreter_truncates():
+    """The interpreter truncates to bfloat16, where a GPU rounds to the nearest."""
+
+    @triton.jit
+    def narrow(source, out):
+        tl.store(out, tl.load(source).to(tl.bfloat16))
+
+    source, out = torch.tensor([1.007]), torch.empty(1, dtype=torch.bfloat16)
+    narrow[1,](source, out)
+    return not torch.equal(out, source.bfloat16())
+
+
+def interpreter_skips_assertions():
+    """The interpreter runs on past a failed assertion, and so past a bad index."""
+
+    @triton.jit
+    def fails():
+        tl.device_assert(tl.program_id(0) < 0, "planted")
+
+    try:
+        fails[1,]()
+    except InterpreterError:
+        return False
+    return True
 
 
 def masked_store_cache():
@@ -149,23 +169,6 @@ def bool_alpha():
 
     flags = torch.tensor([True, False, True, False]), torch.tensor([True, True, False, False])
     return _differs(fn, *flags, torch.arange(4), 3, dynamic=True)
-
-
-def quadratic_cumprod_gradient():
-    """The traced gradient of `cumprod` holds one more `cumprod` for every step."""
-
-    def scans(steps):
-        graphs = []
-
-        def keep(module, _):
-            graphs.append(module.graph)
-            return make_boxed_func(module)
-
-        fn = torch.compile(torch.cumprod, backend=aot_autograd(fw_compiler=keep), dynamic=False)
-        fn(torch.ones(steps, requires_grad=True), 0).sum().backward()
-        return sum(node.target is aten.cumprod.default for graph in graphs for node in graph.nodes)
-
-    return scans(6) > scans(3)
 
 
 def constant_cumsum():
@@ -290,28 +293,11 @@ def _meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-class _Generated(BaseException):
-    pass
-
-
 def _generate(fn, *args, options=None):
     """The module that stock would load on an H100."""
-
-    def stop(graph):
-        raise _Generated(graph.codegen()[0].value)
-
     offline.pretend(offline.H100)
-    module, fakes, mode = offline.trace(fn, args)
-    options = {"fx_graph_cache": False, "joint_graph_constant_folding": False, **(options or {})}
-    try:
-        with (
-            patch.object(GraphLowering, "compile_to_module", stop),
-            torch._guards.tracing(torch._guards.TracingContext(mode)),
-        ):
-            compile_fx(module, fakes, config_patches=options)
-    except _Generated as generated:
-        return generated.args[0]
-    raise AssertionError("no code was generated")
+    with offline.without_the_plugin():
+        return offline.generate(fn, args, options=options)
 
 
 def _assemble(kernel, signature, constants=None, warps=4):

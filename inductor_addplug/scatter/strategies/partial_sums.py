@@ -32,7 +32,7 @@ class PartialSums:
 
     @property
     def room(self) -> Expr:
-        return self.count + 1  # Inductor mishandles an extent that may be zero.
+        return self.count + 1  # The spare one keeps buffers and loops from being empty.
 
     def listed(self, device: torch.device) -> "PartialSums":
         """The same partial sums, with no empty slot among them."""

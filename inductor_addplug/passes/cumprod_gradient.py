@@ -1,4 +1,7 @@
-"""Stock traces the gradient of `cumprod` as one more `cumprod` for every step. Ours is one scan."""
+"""The gradient of `cumprod` as one reverse scan.
+
+Stock traces it as several scans, and torch 2.11 as one more `cumprod` for every step.
+"""
 
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._subclasses.fake_tensor import FakeTensor
@@ -6,16 +9,11 @@ from torch.fx import Node
 
 from .. import library
 from ..graph.captured import bind, example, name_of
-from . import faults
 
 
 def differentiate_by_scan(node: Node, forward_mode: bool) -> None:
     """Our operator has derivatives of any order, but none in forward mode or under `torch.func`."""
-    if (
-        name_of(node) != "cumprod"
-        or forward_mode
-        or not faults.QUADRATIC_CUMPROD_GRADIENT.is_present
-    ):
+    if name_of(node) != "cumprod" or forward_mode:
         return
     given, result = bind(node, "input", "dim"), example(node)
     if given is None or "out" in given or is_functorch_wrapped_tensor(result):
