@@ -44,7 +44,7 @@ def saved_by(fn, *args):
 def test_a_weight_for_each_head(fn, rows, heads, width, groups):
     args = rand(rows, heads, width), rand(EDGES, heads), *edges()
     run = check(fn, *args, runs="sorted_segments")
-    assert f"groups: tl.constexpr = {groups}\n" in run.code
+    assert f"heads: tl.constexpr = {groups}\n" in run.code
 
 
 @pytest.mark.parametrize(

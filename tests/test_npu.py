@@ -348,7 +348,7 @@ def test_a_cached_graph_needs_nothing_from_its_compilation(launches):
     x, counts = rand(3, 9), torch._dynamo.utils.counters["inductor"]
     plugged(fn, options=ASCEND)(x)
     hits = counts["fxgraph_cache_hit"]
-    for forget in (torch.compiler.reset, runtime._plan.cache_clear, runtime._job.cache_clear):
+    for forget in (torch.compiler.reset, runtime._plan.cache_clear, runtime._spec.cache_clear):
         forget()
     torch.testing.assert_close(plugged(fn, options=ASCEND)(x), fn(x))
     assert counts["fxgraph_cache_hit"] == hits + 1 and launches == ["sum_tiles"] * 2

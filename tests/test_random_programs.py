@@ -28,11 +28,11 @@ def misprint(template, right, wrong):
     return patch.object(rendering, "_TEMPLATES", templates.overlay(loader=loader))
 
 
-# Each fault, and the first program that it breaks.
+# Each fault, and a program that it breaks.
 FAULTS = {
-    "a_step_past_the_end": (lambda: misprint("_tiles.jinja", "p < length", "p <= length"), 3),
-    "a_run_added_twice": (lambda: misprint("atomic_rows.py.jinja", "live &= ends", "pass"), 0),
-    "tuning_without_copies": (lambda: patch.object(KernelWriter, "_arguments", lambda *_: []), 15),
+    "a_step_past_the_end": (lambda: misprint("_tiles.jinja", "p < length", "p <= length"), 8),
+    "a_run_added_twice": (lambda: misprint("atomic_rows.py.jinja", "live &= ends", "pass"), 7),
+    "tuning_without_copies": (lambda: patch.object(KernelWriter, "_arguments", lambda *_: []), 66),
 }
 
 

@@ -13,7 +13,8 @@ _CYCLES_A_MILLISECOND = 2_000_000
 def device_microseconds(call: Callable[[], Any], runs: int = 9, lead_ms: float = 1.5) -> float:
     """The median time of a call, after one that warms up."""
     call()
-    return float(statistics.median(time_calls(lambda: call, runs, lead_ms, _EVICTOR_BYTES)))
+    times = time_calls(lambda: call, runs, lead_ms, _EVICTOR_BYTES)
+    return float(statistics.median(times))
 
 
 def time_calls(
@@ -24,7 +25,8 @@ def time_calls(
     Before each, a read of `evictor_bytes` clears the cache, and the device idles for `lead_ms`
     so that the host gets ahead of it.
     """
-    evictor = torch.empty(evictor_bytes // 4, dtype=torch.float32, device="cuda")
+    stream = torch.cuda.current_stream()
+    evictor = torch.empty(evictor_bytes // 4, dtype=torch.float32, device=stream.device)
     times = []
     for _ in range(runs):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -35,6 +37,6 @@ def time_calls(
         call()
         end.record()
         del call  # What it holds must be freed before the next is prepared.
-        end.synchronize()
+        stream.synchronize()
         times.append(1e3 * start.elapsed_time(end))
     return times

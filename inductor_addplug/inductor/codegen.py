@@ -168,7 +168,7 @@ class KernelWriter:
                 "\n".join(get_kernel_metadata(self.nodes, wrapper)),
             )
             if inductor_meta["asserts_need_real_inputs"]:
-                keep_out_of_tuning_block(name)
+                keep_out_of_tuning_block(name, Tuner.save_first_config)
         grids = [grid for grid in self.grids if not grid.is_number]
         wrapper.write_triton_header_once()
         wrapper.generate_kernel_call(
