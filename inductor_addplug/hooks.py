@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from . import add, lowerings, npu_backend, report
-from .graph.captured import example, tensor_calls
+from .graph.captured import example, name_of, tensor_calls
 from .graph.nodes import device_of
 from .hardware.targets import Ascend, Gpu, target_of
 from .inductor.launch import Launch
@@ -27,7 +27,8 @@ from .workarounds.constant_cumsum import endangered_cumsums
 def correct_captured(module: GraphModule, settings: Settings) -> None:
     for node, forward_mode in tensor_calls(module):
         device = example(node).device
-        if _is_enabled("add", device, settings):
+        family = "scatter" if name_of(node).startswith("index_add") else "add"
+        if _is_enabled(family, device, settings):
             fold_changing_alpha(node)
         if _is_enabled("scan", device, settings):
             differentiate_by_scan(node, forward_mode)

@@ -79,10 +79,11 @@ def linear_recurrence(dtype: torch.dtype) -> Monoid:
 
     def combine(do: Arithmetic, earlier: State, later: State) -> State:
         (h, earlier_gate), (x, gate) = earlier, later
-        # A product of gates may overflow where a loop would have kept a state of zero.
-        is_zero = do.apply("eq", wide, h, 0)
-        overflowed = do.apply("eq", wide, do.apply("abs", wide, gate), math.inf)
-        factor = do.where(do.apply("logical_and", torch.bool, is_zero, overflowed), wide, 0, gate)
+        # A state of zero stays zero: a product of gates may overflow where a loop would not, and
+        # the identity must change nothing even if the first gate is NaN.
+        is_finite = do.apply("lt", wide, do.apply("abs", wide, gate), math.inf)
+        matters = do.apply("logical_or", torch.bool, do.apply("ne", wide, h, 0), is_finite)
+        factor = do.where(matters, wide, gate, 0)
         total = do.apply("add", wide, do.apply("mul", wide, h, factor), x)
         return [total, do.apply("mul", wide, earlier_gate, gate)]
 

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from . import lowerings, report
 from .graph.nodes import device_of
 from .hardware.targets import Ascend, target_of
+from .inductor.retarget import left_to_aten
 from .npu import adds, runtime, scans, scatters
 from .npu.expressions import CHIP_DTYPES
 from .npu.fusion import DECLINED
@@ -122,4 +123,4 @@ def _refusal(node: Node, family: str, settings: Settings) -> Refusal | None:
     for fake in tree_leaves([near.meta.get("val") for near in (node, *node.all_input_nodes)]):
         if isinstance(fake, torch.Tensor) and fake.dtype not in CHIP_DTYPES:
             return Refusal(f"Ascend has no {fake.dtype}")
-    return None
+    return left_to_aten(node)

@@ -168,6 +168,64 @@ def test_bounds_on_the_rows_of_a_repeatable_scatter(deterministic):
     assert_matches(got, table.double().index_add(0, index, rows.double()))
 
 
+@pytest.mark.parametrize(
+    "scatter",
+    [
+        lambda table, index, rows: table.index_add(1, index, rows[1:]),
+        lambda table, index, rows: table.t().index_put((index,), rows[1:].t(), accumulate=True),
+    ],
+    ids=["index_add", "index_put"],
+)
+def test_a_check_of_shapes_keeps_the_bounds_and_still_holds_at_later_calls(scatter):
+    def arguments(height, other_height):
+        table, rows = rand(height, 9), rand(other_height, 30)
+        for tensor in table, rows:
+            torch._dynamo.mark_dynamic(tensor, 0, min=3, max=1000)
+        return table, picks(9, 30), rows
+
+    compiled = plugged(scatter)
+    for height in 5, 8:
+        args = arguments(height, height + 1)
+        assert_matches(compiled(*args), scatter(*args))
+    with pytest.raises(RuntimeError, match="source must match"):
+        compiled(*arguments(8, 12))
+
+
+def test_a_scatter_whose_source_is_a_scan_that_is_rewritten():
+    def fn(table, index, x):
+        return table.index_add(0, index, torch.cat([x[:1] * 0, x.cumsum(0)])[:-1]).scatter_add(
+            0, index[:, None].expand_as(x), torch.nn.functional.pad(x.cumsum(1), (1, 0))[:, :-1]
+        )
+
+    check(fn, rand(7, 6), picks(7, 20), rand(20, 6), runs="atomic_rows")
+
+
+def test_an_updated_slice_keeps_its_strides_beside_a_scatter():
+    def fn(x, index):
+        last = x[:, -1]
+        last[:, 1:] = last[:, :-1] * 2
+        return last[:, 1:], x.index_add(1, index, x)
+
+    check(fn, rand(6, 8, 9)[:4, :5, :7], picks(5, 5), runs="atomic_rows")
+
+
+@pytest.mark.parametrize("options", [FORCE, {}], ids=["ours", "stocks"])
+def test_the_first_gate_never_matters(options):
+    gate, x = rand(3, 40).sigmoid(), rand(3, 40)
+    want = ops.linear_recurrence(gate.double(), x.double(), 1)
+    gate[:, 0] = torch.tensor([torch.nan, torch.inf, 2])
+    assert_matches(plugged(ops.linear_recurrence, options=options)(gate, x, 1), want)
+
+
+def test_a_changing_alpha_of_a_scatter_needs_only_its_own_family():
+    def fn(x, index, alpha):
+        return x.index_add(0, index, x, alpha=alpha)
+
+    compiled, args = plugged(fn, options={"addplug.disable": "add"}), (rand(6), picks(6, 6))
+    for alpha in (0.5, 0.25, -3.0):
+        assert_matches(compiled(*args, alpha), fn(*args, alpha))
+
+
 def test_index_put_is_not_served_the_cached_graph_of_index_add():
     def add(x, edges):
         rows, index = x[edges[0]], edges[1]

@@ -1,1 +1,1 @@
-"""The bridge to Inductor: the only subclasses of its private classes."""
+"""The bridge to Inductor: our launches in its IR, its scheduler and its generated code."""

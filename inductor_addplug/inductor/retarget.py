@@ -27,6 +27,10 @@ def obstacle(node: Node) -> Refusal | None:
         return Refusal("its operands are on different devices")
     if lowering.fallback_node_due_to_unsupported_type(node):
         return Refusal("Inductor has no kernels for the type of an operand")
+    return left_to_aten(node)
+
+
+def left_to_aten(node: Node) -> Refusal | None:
     is_marked = "should_fallback" in node.meta or "fallback_to_eager" in node.meta.get("custom", ())
     if is_marked or should_fallback_by_default(node):
         return Refusal("Inductor is set to leave it to ATen")

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
+from torch._inductor import ir
 from torch._inductor.virtualized import V
-from torch.fx.experimental.symbolic_shapes import (
-    free_unbacked_symbols,
-)
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from ..graph.shapes import UNKNOWN_SIZE, bounded_symbols
@@ -34,6 +33,13 @@ def guard_or_false(condition: sympy.Basic) -> bool:
     if sizevars.simplify(condition).free_symbols & bounded_symbols():
         return False
     return bool(sizevars.guard_or_false(condition))
+
+
+def assert_equal(size: Any, wanted: Any, message: str) -> None:
+    """Makes the wrapper compare two sizes of fake tensors at every call."""
+    check = ir.AssertScalar(sympy.Eq(*ir.convert_shape_to_inductor([size, wanted])), message)
+    V.graph.register_buffer(check, set_name=True)
+    V.graph.register_operation(check)
 
 
 def fits_int32(sizes: Iterable[Expr]) -> bool:

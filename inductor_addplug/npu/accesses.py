@@ -1,4 +1,4 @@
-"""Operands, once their sizes and strides are known: where each is at any point of the frame."""
+"""Operands, once their sizes and strides are known: where each is at any point of the loops."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,7 +25,7 @@ class IndirectAccess(NamedTuple):
 class Access:
     tensor: str | None
     dtype: torch.dtype
-    strides: Mapping[int, int] = field(default_factory=dict)  # by the axis of the frame
+    strides: Mapping[int, int] = field(default_factory=dict)  # by the axis of the loops
     start: int = 0
     indirect: Sequence[IndirectAccess] = ()
     repeats_along: int | None = None
@@ -38,7 +38,7 @@ class Access:
         yield from (lookup.indices for lookup in self.indirect)
 
     def moved(self, axis: int, by: int, strides: Mapping[int, int]) -> "Access":
-        """In a frame that begins `by` further along `axis`, and has axes that step along it."""
+        """In loops that begin `by` further along `axis`, and have axes that step along it."""
         step = self.stride(axis)
         return replace(
             self,

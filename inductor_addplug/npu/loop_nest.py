@@ -1,4 +1,4 @@
-"""A kernel's loops: each vector core takes items in mirror, and an item is a tile of the frame."""
+"""A kernel's loops: each vector core takes items in turn, and an item is one tile."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _NO_AXIS = -1
 
 
 class Loop(NamedTuple):
-    axis: int  # of the frame; of several that were merged, the fastest
+    axis: int  # Of several that were merged, this is the fastest.
     extent: int
 
 

@@ -20,9 +20,8 @@ class Plan:
     launches: list[KernelCall] = field(default_factory=list)
     workspaces: dict[str, tuple[int, torch.dtype]] = field(default_factory=dict)
     zeroed: str | None = None
-    checks: list[IndirectAccess] = field(
-        default_factory=list
-    )  # the flag holds a dim_map here, from 1
+    # The error flag holds a position in this list, from 1.
+    checks: list[IndirectAccess] = field(default_factory=list)
     sorted_by: Access | None = None  # the number of each entry's row, if entries must be sorted
     row_count: int = 0
 

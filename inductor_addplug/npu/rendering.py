@@ -199,7 +199,7 @@ def render(
     items: int | None = None,
     **context: Any,
 ) -> KernelCall:
-    """`checks` gains the indices that the kernel checks; its flag is a dim_map there, from 1."""
+    """`checks` gains the indices that the kernel checks; its flag is a position there, from 1."""
     writer, items = _Writer(nest, checks, is_wide), items or nest.items
     context |= {"kernel": writer, "nest": nest, "items": items, "triton_type": triton_type}
     context["steps"] = math.prod(loop.extent for loop in nest.walked)

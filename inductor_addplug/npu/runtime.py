@@ -1,4 +1,4 @@
-"""The operators that stand for jobs in a graph, and that launch their kernels."""
+"""The operators that stand for kernels in a graph, and that launch them."""
 
 import functools
 from collections.abc import Mapping, Sequence

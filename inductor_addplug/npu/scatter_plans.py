@@ -31,7 +31,7 @@ class ScatterPlanner(Planner):
         spec, before, after = self.spec, self.block(self.spec.before), self.block(self.spec.after)
         stored = [(name, access.dtype) for name, access in after.stores]
         is_final = stored == [("state0", spec.states[0])]
-        if not after.stores:  # an update in dim_map
+        if not after.stores:  # The table is updated in place.
             totals = Access("totals", spec.states[0], self.output_strides)
         elif is_final:
             totals, self.plan.zeroed = after.stores[0][1], after.stores[0][1].tensor

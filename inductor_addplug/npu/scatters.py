@@ -48,6 +48,8 @@ def claim(site: ScatterSite, chip: Ascend, settings: Settings) -> Refusal | None
         template, reason = "sorted_segments", "the chip has no 64-bit atomics"
     else:
         template, reason = "atomic_rows", "each entry is one atomic add of a row"
+    for size, wanted in site.unchecked:
+        torch._check(size == wanted)
     _build(site, KernelSpec(template, chip, Stage()), reason)
     return None
 

@@ -1,1 +1,1 @@
-"""Rules over several nodes, applied before any site is claimed."""
+"""Rewrites of the graph round our sites. `docs/rewrites.md` says what each relies on."""

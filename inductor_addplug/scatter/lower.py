@@ -19,6 +19,7 @@ from ..hardware.targets import Gpu
 from ..inductor.buffers import reader, stored
 from ..inductor.launch import freeze_reads
 from ..inductor.retarget import Lowered, retarget
+from ..inductor.sizes import assert_equal
 from ..passes.inplace import may_overwrite_base
 from ..settings import Settings
 from ..sites.scatter import ScatterSite
@@ -71,6 +72,8 @@ def claim(sites: Sequence[ScatterSite], gpu: Gpu, settings: Settings) -> None:
 
 
 def _tensors(site: ScatterSite, lowered: Lowered) -> Tensors:
+    for pair in site.unchecked:
+        assert_equal(*pair, "a scatter's source must match its target and its index in shape")
     return gradient_tensors(lowered(site.bag)) if site.bag else Tensors.of(site, lowered)
 
 

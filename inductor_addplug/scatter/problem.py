@@ -1,12 +1,9 @@
 """A scatter as its plan sees it: a few numbers, and no graph."""
 
-import math
 from dataclasses import dataclass
 
 import torch
-from torch.fx import Node
 
-from ..graph.nodes import uniform_value
 from ..graph.shapes import is_one, numel_hint
 from ..sites.scatter import Fetch, ScatterSite
 
@@ -40,7 +37,6 @@ class ScatterProblem:
 
 def problem_of(site: ScatterSite) -> ScatterProblem:
     are_columns = [axis in site.column_axes for axis in site.order if not is_one(site.shape[axis])]
-    number = None if isinstance(site.alpha, Node) else uniform_value(site.source)
     return ScatterProblem(
         rows=numel_hint(site.shape[axis] for axis in site.rows),
         entries=numel_hint(site.iteration_shape[axis] for axis in site.entry_axes),
@@ -51,7 +47,7 @@ def problem_of(site: ScatterSite) -> ScatterProblem:
         rows_contiguous=are_columns == sorted(are_columns),
         fixed_output=all(isinstance(size, int) for size in site.shape),
         fixed_entries=all(isinstance(size, int) for size in site.iteration_shape),
-        counts=number is not None and math.isfinite(number),
+        counts=site.is_uniform,
         fetches=site.fetches,
         sums_in_stages=site.sums_in_stages,
     )

@@ -11,6 +11,7 @@ from torch.fx import Node
 from ..graph.shapes import is_empty, memory_order
 
 Fetch = Literal["ranks", "replay"]  # what `fetch_add` wants in place of the totals
+SizePairs = tuple[tuple[Any, Any], ...]
 
 
 class Index(NamedTuple):
@@ -29,6 +30,9 @@ class ScatterSite:
     Each axis of the output is either indexed or follows an axis of that space. A following axis
     along which no index varies is a column axis. All other axes of the output make up the *row*,
     and all other axes of the iteration space make up the *entry*.
+
+    Later passes may erase the operands' nodes. So a lowering only looks up their IR, and all
+    that it must know about the graph is read beforehand into this record.
     """
 
     node: Node
@@ -46,6 +50,8 @@ class ScatterSite:
     wraps: bool = False  # A negative index counts from the end.
     fetches: Fetch | None = None
     sums_in_stages: bool = False  # Eager does, so one long chain of atomics would be less accurate.
+    is_uniform: bool = False  # Every entry has the same finite value.
+    unchecked: SizePairs = ()  # These must be equal, but no guard says so.
 
     @property
     def shape(self) -> tuple[Any, ...]:

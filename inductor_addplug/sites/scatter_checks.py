@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import (
+    free_symbols,
+    free_unbacked_symbols,
     guard_or_false,
     guard_or_true,
     statically_known_true,
@@ -13,6 +15,8 @@ from torch.fx.experimental.symbolic_shapes import (
 
 from .. import report
 from ..graph.nodes import came_from, value
+from ..graph.shapes import bounded_symbols, size_hint
+from .scatter import SizePairs
 
 aten = torch.ops.aten
 
@@ -38,7 +42,8 @@ def check_dtypes(node: Node, given: dict[str, Any]) -> None:
         )
 
 
-def check_source_shape(node: Node, axis: int, index: Node, source: Node) -> None:
+def check_source_shape(node: Node, axis: int, index: Node, source: Node) -> SizePairs:
+    """Returns the sizes that are still to be compared at each call, as does `check_broadcast`."""
     base, got = value(node), tuple(value(source).shape)
     wanted = [*base.shape] or [1]
     wanted[axis] = value(index).numel()
@@ -47,21 +52,34 @@ def check_source_shape(node: Node, axis: int, index: Node, source: Node) -> None
             f"index_add or index_reduce: the source must have shape {wanted} to match a tensor "
             f"of shape {list(base.shape)} and the index along dim {axis}, but has {list(got)}"
         )
+    return tuple(pair for pair in zip(got, wanted, strict=False) if _is_unguardable(*pair))
 
 
-def check_broadcast(shape: Sequence[Any], iteration_shape: Sequence[Any]) -> None:
+def check_broadcast(shape: Sequence[Any], iteration_shape: Sequence[Any]) -> SizePairs:
     padded = [*[1] * (len(shape) - len(iteration_shape)), *iteration_shape]
-    for size, wanted in zip(reversed(shape), reversed(padded), strict=False):
-        is_alike = statically_known_true(size == wanted)
-        if not is_alike and not guard_or_false(size == 1) and _differ(size, wanted):
-            raise RuntimeError(
-                f"index_put: shape mismatch: values of shape {list(shape)} cannot be broadcast "
-                f"to the indexed shape {list(iteration_shape)}"
-            )
+    pairs = [
+        (size, wanted)
+        for size, wanted in zip(reversed(shape), reversed(padded), strict=False)
+        if not statically_known_true(size == wanted) and not guard_or_false(size == 1)
+    ]
+    if any(_differ(*pair) for pair in pairs):
+        raise RuntimeError(
+            f"index_put: shape mismatch: values of shape {list(shape)} cannot be broadcast "
+            f"to the indexed shape {list(iteration_shape)}"
+        )
+    return tuple(pair for pair in pairs if _is_unguardable(*pair))
 
 
 def _differ(size: Any, wanted: Any) -> bool:
+    if _is_unguardable(size, wanted):
+        return size_hint(size) != size_hint(wanted)
     if not guard_or_true(size == wanted):
         return True
     torch._check(size == wanted)  # A size that depends on data is checked at run time.
     return False
+
+
+def _is_unguardable(size: Any, wanted: Any) -> bool:
+    """Whether a guard on their equality might narrow the bounds that the user gave a size."""
+    is_open = not statically_known_true(size == wanted) and not free_unbacked_symbols(size - wanted)
+    return is_open and bool(free_symbols(size - wanted) & bounded_symbols())

@@ -1,6 +1,7 @@
 """Each ATen form of a scatter, read into a `ScatterSite`."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from ..graph.nodes import (
     came_from,
     has_true_strides,
     is_broadcast,
+    uniform_value,
     value,
     viewed,
 )
@@ -55,7 +57,13 @@ def _reader(read_form: Callable[[Node, Arguments], Read]) -> Callable[[Node], Re
         check_dtypes(node, given)
         if isinstance(site := read_form(node, given), Refusal):
             return site
-        return replace(site, combiner=combiner, include_self=given.get("include_self", True))
+        number = None if isinstance(site.alpha, Node) else uniform_value(site.source)
+        return replace(
+            site,
+            combiner=combiner,
+            include_self=given.get("include_self", True),
+            is_uniform=number is not None and math.isfinite(number),
+        )
 
     return read
 
@@ -63,9 +71,10 @@ def _reader(read_form: Callable[[Node, Arguments], Read]) -> Callable[[Node], Re
 @_reader
 def read_index_add(node: Node, given: Arguments) -> Read:
     axis = given["dim"] % max(value(node).ndim, 1)
-    check_source_shape(node, axis, given["index"], given["source"])
+    unchecked = check_source_shape(node, axis, given["index"], given["source"])
     indices = [None] * axis + [given["index"]]
-    return indexed_site(node, indices, given["source"], alpha=given.get("alpha", 1))
+    alpha = given.get("alpha", 1)
+    return indexed_site(node, indices, given["source"], alpha=alpha, unchecked=unchecked)
 
 
 def accumulates(index_put: Node) -> bool:
@@ -79,11 +88,12 @@ def read_index_put(node: Node, given: Arguments) -> Read:
         return Refusal("it is indexed by a mask; add torch.where(mask, values, 0), or use integers")
     # Decomposition forgets that these reject negative indices and do not broadcast.
     strict = came_from(node, "index_add", "index_reduce")
-    if strict and len(value(indices[-1]).shape) <= 1:
-        check_source_shape(node, len(indices) - 1, indices[-1], values)
     site = indexed_site(node, indices, values, wraps=not strict)
-    check_broadcast(value(values).shape, site.iteration_shape)
-    return site
+    if strict and len(value(indices[-1]).shape) <= 1:
+        unchecked = check_source_shape(node, len(indices) - 1, indices[-1], values)
+    else:
+        unchecked = check_broadcast(value(values).shape, site.iteration_shape)
+    return replace(site, unchecked=unchecked)
 
 
 @_reader

@@ -8,7 +8,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ..graph.building import call, evaluate
 from ..graph.laziness import fused_operands, is_read_by_backward
-from ..graph.nodes import aliases, has_true_strides, is_alias, readers
+from ..graph.nodes import aliases, has_true_strides, is_alias, readers, reads_layout
+from ..graph.shapes import size_hint
 from . import faults
 
 aten = torch.ops.aten
@@ -22,8 +23,9 @@ def save_with_true_strides(scatters: Sequence[Node]) -> None:
         if _has_false_strides(node) and not is_alias(node) and is_read_by_backward(node):
             dense = call(node.next, node, aten.clone.default, node)
             dense.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-            for user in [user for user in node.users if user is not dense and user.op != "output"]:
-                user.replace_input_with(node, dense)
+            for user in [user for user in node.users if user is not dense]:
+                if not _shows_layout(user):
+                    user.replace_input_with(node, dense)
             for view in aliases(dense)[1:]:
                 evaluate(view)
 
@@ -39,4 +41,12 @@ def save_before_overwriting(graph: Graph) -> None:
 
 
 def _has_false_strides(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.Tensor) and not has_true_strides(node)
+    """Only a stride of zero loses elements. Gaps between them do no harm."""
+    fake = node.meta.get("val")
+    repeats = isinstance(fake, torch.Tensor) and 0 in map(size_hint, fake.stride())
+    return repeats and not has_true_strides(node)
+
+
+def _shows_layout(user: Node) -> bool:
+    ends = [user, *(end for view in aliases(user) for end in view.users if is_alias(user))]
+    return any(end.op == "output" or reads_layout(end) for end in ends)

@@ -8,6 +8,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.virtualized import V
 from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from inductor_addplug import hooks
@@ -38,7 +39,11 @@ def _checked(run, graph, *args, **kwargs):
             retraced(source) is _value(source) for source in sources
         )
         is_operator = isinstance(node.target, torch._ops.OpOverload)
-        if is_same or not is_operator or "unbacked_bindings" in node.meta:
+        # Tracing a masked read again would leave a new size that no node defines.
+        is_masked = node.target is torch.ops.aten.index.Tensor and free_unbacked_symbols(
+            _value(node)
+        )
+        if is_same or not is_operator or is_masked or "unbacked_bindings" in node.meta:
             return _value(node)
         with V.fake_mode, enable_python_dispatcher():
             fake = node.target(*map_arg(node.args, retraced), **map_arg(node.kwargs, retraced))
