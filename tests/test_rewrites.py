@@ -87,14 +87,23 @@ def test_a_site_that_inductor_is_told_to_leave_to_aten():
     assert site.template is None and "ATen" in site.reason
 
 
-def test_grouping_keeps_the_order_of_random_draws():
-    def fn(x):
-        return torch.multinomial(x.cumsum(1), 3), torch.poisson(x).cumsum(1)
+def grouped_draws(x, index):
+    return torch.multinomial(x.cumsum(2)[0], 2), torch.poisson(x).cumsum(2)
 
-    x, results = picks(4, 4, 200).float() + 1, []
-    for run in (plugged(fn, options=FORCE | {"fallback_random": True}), fn):
+
+def draws_into_a_sort(x, index):
+    first = torch.poisson((x > 0).cumsum(2).float().flatten()).view(x.shape)
+    both = first + torch.poisson((x > 0).float().flatten()).view(x.shape).long().cumsum(2)
+    return torch.zeros_like(both).index_add(0, index, both[index])
+
+
+@pytest.mark.parametrize("fn", [grouped_draws, draws_into_a_sort])
+def test_random_draws_keep_their_order(fn, deterministic):
+    x, index, results = picks(4, 3, 63, 3).float() + 1, picks(3, 2), []
+    torch.use_deterministic_algorithms(True, warn_only=True)  # Eager's cumsum would refuse.
+    for run in (plugged(fn, options=FORCE | {"fallback_random": True}, dynamic=True), fn):
         torch.manual_seed(1)
-        results.append(run(x))
+        results.append(run(x, index))
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 

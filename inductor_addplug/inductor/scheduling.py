@@ -1,11 +1,12 @@
 """Stock's Triton scheduling for one graph, with our own kernels written by us."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._inductor.codegen.triton import TritonScheduling
-from torch._inductor.dependencies import MemoryDep
+from torch._inductor.dependencies import MemoryDep, WeakDep
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
@@ -71,6 +72,7 @@ def install_scheduling(
 ) -> None:
     """Swaps the Triton backend of these nodes' scheduler, and of no other."""
     _invite_consumers(nodes)
+    _keep_order_of_draws([node for node in nodes if _draws(node) and is_ours(node.get_device())])
     for node in nodes:
         device, scheduler = node.get_device(), node.scheduler
         if (
@@ -85,6 +87,20 @@ def install_scheduling(
             scheduler.backends[device] = Scheduling(scheduler, pointwise)
         elif type(getattr(backend, "_triton_scheduling", None)) is TritonScheduling:
             backend._triton_scheduling = Scheduling(scheduler, pointwise)
+
+
+def _draws(node: Any) -> bool:
+    op = getattr(node.node, "op_overload", None)
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+def _keep_order_of_draws(draws: Sequence[Any]) -> None:
+    """Stock orders kernels to save memory, so our buffers could make two random draws swap."""
+    for earlier, later in itertools.pairwise(draws):
+        names = (node.get_outputs()[0].get_name() for node in (earlier, later))
+        later.add_fake_dep(WeakDep(*names, is_fake=True))
+    if len(draws) > 1:
+        draws[0].scheduler.compute_ancestors()
 
 
 def _invite_consumers(nodes: Sequence[Any]) -> None:
