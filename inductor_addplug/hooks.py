@@ -22,6 +22,7 @@ from .settings import FAMILIES, Settings, with_torch_modes
 from .workarounds import partitioner
 from .workarounds.changing_alpha import fold_changing_alpha
 from .workarounds.constant_cumsum import endangered_cumsums
+from .workarounds.returned_views import view_the_inputs
 
 
 def correct_captured(module: GraphModule, settings: Settings) -> None:
@@ -46,6 +47,8 @@ def plan_backward(graph: Graph, settings: Settings) -> None:
 
 def claim_early(graph: Graph, settings: Settings) -> None:
     settings = with_torch_modes(settings)
+    copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    view_the_inputs(graph, [copy for copy in copies if _is_ours(device_of(copy), settings)])
     npu_backend.claim(graph, settings)
     # They go one by one, because only the later hook may reorder the graph to group them.
     for node, gpu in _on_gpus("scan", endangered_cumsums(graph), settings).items():
@@ -67,10 +70,7 @@ def schedule(nodes: Sequence[Any], settings: Settings) -> None:
         gpu = _target("add", fused[0].get_device(), settings) if fused else None
         return add.pointwise_launch(fused, host, gpu, settings) if isinstance(gpu, Gpu) else None
 
-    def is_ours(device: torch.device) -> bool:
-        return any(_is_enabled(family, device, settings) for family in FAMILIES)
-
-    install_scheduling(nodes, is_ours, pointwise_launch)
+    install_scheduling(nodes, lambda device: _is_ours(device, settings), pointwise_launch)
 
 
 def _claim(nodes: dict[Node, Gpu], settings: Settings) -> None:
@@ -94,6 +94,10 @@ def _on_gpus(family: str, nodes: Iterable[Node], settings: Settings) -> dict[Nod
     members = (node for node in nodes if lowerings.family_of(node) == family)
     targets = {node: _target(family, device_of(node), settings) for node in members}
     return {node: target for node, target in targets.items() if isinstance(target, Gpu)}
+
+
+def _is_ours(device: torch.device, settings: Settings) -> bool:
+    return any(_is_enabled(family, device, settings) for family in FAMILIES)
 
 
 def _is_enabled(family: str, device: torch.device, settings: Settings) -> bool:

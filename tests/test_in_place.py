@@ -1,7 +1,7 @@
 """In-place updates round a scatter, on the GPU's path and on the NPU's."""
 
 import pytest
-from support.harness import DEVICE, FORCE, check, copies, picks, plugged, rand
+from support.harness import DEVICE, FORCE, assert_matches, check, copies, picks, plugged, rand
 
 TARGETS = {"gpu": (FORCE, "atomic_rows"), "npu": (FORCE | {"addplug.target": "ascend-a2"}, None)}
 
@@ -81,3 +81,19 @@ def test_a_stored_result_may_be_its_own_source(make):
         return table.scatter_add(0, index[:, None].expand_as(table), table).sum(1) + x[:, 0]
 
     check(fn, rand(2000, 8).double(), picks(2000, 2000), runs="atomic_rows", slack=100)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("part", [(slice(3, 12), slice(None)), (slice(9), slice(1, 5))], ids=str)
+def test_a_returned_view_of_an_updated_input_at_dynamic_sizes(part, grad):
+    def fn(table, index, rows, weight):
+        table.index_add_(0, index, rows)
+        return table[1:], table.unbind(1)[1], weight * 2
+
+    table, weight = rand(20, 6)[part], rand(3).requires_grad_(grad)
+    index, rows = picks(9, 30), rand(30, table.shape[1])
+    want = fn(table.double(), index, rows.double(), weight)
+    got = plugged(fn, dynamic=True)(table, index, rows, weight)
+    assert got[0].data_ptr() == table[1].data_ptr()
+    for view, exact in zip(got[:2], want, strict=False):
+        assert_matches(view, exact)

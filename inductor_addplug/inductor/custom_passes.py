@@ -9,6 +9,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
 from ..graph.nodes import context_of
+from ..workarounds.returned_views import outputs_that_view_inputs
 
 _GRAPH_HOOKS = "joint_custom_post_pass", "post_grad_custom_pre_pass", "post_grad_custom_post_pass"
 _BEFORE_FUSION = "_pre_fusion_custom_pass"
@@ -31,7 +32,7 @@ class _CacheKey:
         self.marks = hashlib.sha256(repr((self.marks, marks)).encode()).hexdigest()
 
     def uuid(self) -> Any:
-        return self.facts and (self.facts, self.marks)
+        return self.facts and (self.facts, self.marks, repr(outputs_that_view_inputs()))
 
 
 class _GraphPasses(CustomGraphPass):

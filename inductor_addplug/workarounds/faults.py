@@ -34,6 +34,7 @@ BOOL_ALPHA = Fault("torch")
 # Each of these has a module of its own.
 CONSTANT_CUMSUM = Fault("torch", "2.15", _TORCH + "pull/193422")
 FLIP_OF_RESHAPE = Fault("torch", "2.14", _TORCH + "pull/190966")
+RETURNED_VIEWS = Fault("torch")
 SPLIT_SCAN = Fault("torch", None, _TORCH + "issues/180221")
 TUNING_BLOCK = Fault("torch", "2.16", _TORCH + "issues/192143")
 LANE_OVERFLOW = Fault("triton", "3.7")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from itertools import zip_longest
 from unittest.mock import patch
 
 import torch
@@ -12,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from inductor_addplug import hooks
+from inductor_addplug.workarounds.returned_views import outputs_that_view_inputs
 
 PASSES = ("plan_backward", "claim_early", "claim")
 MARK = "checked"
@@ -28,7 +30,7 @@ def _checked(run, graph, *args, **kwargs):
     for node in graph.nodes:
         node.meta["custom"] = {**node.meta.get("custom", {}), MARK: True}
     inputs = {node: node.all_input_nodes for node in graph.nodes}
-    outputs = [_layout(_value(node)) for node in tree_leaves(graph.output_node().args)]
+    outputs = [_layout(_value(node)) for node in _outputs(graph)]
     run(graph, *args, **kwargs)
 
     @functools.cache
@@ -57,8 +59,15 @@ def _checked(run, graph, *args, **kwargs):
             subject = node.args[0] if is_view else node
             was = inputs.get(node, [subject])[0] if is_view else node
             assert _layout(retraced(subject)) == _layout(_value(was)), f"{node} changed its layout"
-    now = tree_leaves(graph.output_node().args)
+    now = _outputs(graph)
     assert outputs == [_layout(retraced(node)) if isinstance(node, Node) else [] for node in now]
+
+
+def _outputs(graph):
+    """A view of an input is left out, since the plugin corrects the layout that was traced."""
+    output, views = graph.output_node(), outputs_that_view_inputs()
+    pairs = zip_longest(tree_leaves(output.args), output.meta.get("desc", ()))
+    return [node for node, description in pairs if description not in views]
 
 
 def _value(node):

@@ -35,6 +35,7 @@ INTERPRETED = {
     "CONSTANT_CUMSUM": ["constant_cumsum", "scalar_constant_cumsum"],
     "FLIP_OF_RESHAPE": ["flip_of_reshape"],
     "RECOMPUTE_AFTER_OVERWRITE": ["recompute_after_overwrite"],
+    "RETURNED_VIEWS": ["returned_view"],
     "SAVED_FALSE_STRIDES": ["saved_false_strides"],
     "COPIED_ORIGINAL_ATEN": ["copied_original_aten"],
 }
@@ -87,6 +88,17 @@ def unmasked_empty_reduction():
 
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         return _differs(fn, torch.ones(4), torch.tensor([False]))
+
+
+def returned_view():
+    """A view of an updated input gets the strides and the offset of the new value."""
+
+    def fn(x):
+        return x.index_add_(0, torch.arange(len(x)), x * 2)[1:]
+
+    x = torch.arange(48.0).view(8, 6)[2:, 1:5]
+    # Inductor would hide the fault here, by computing in place.
+    return not torch.equal(torch.compile(fn, backend="aot_eager", dynamic=True)(x), x[1:])
 
 
 def narrow_index_product():
