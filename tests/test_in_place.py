@@ -88,12 +88,12 @@ def test_a_stored_result_may_be_its_own_source(make):
 def test_a_returned_view_of_an_updated_input_at_dynamic_sizes(part, grad):
     def fn(table, index, rows, weight):
         table.index_add_(0, index, rows)
-        return table[1:], table.unbind(1)[1], weight * 2
+        return table[len(table) // 2 :], table.unbind(1)[1][: len(table) - 2], weight * 2
 
     table, weight = rand(20, 6)[part], rand(3).requires_grad_(grad)
     index, rows = picks(9, 30), rand(30, table.shape[1])
     want = fn(table.double(), index, rows.double(), weight)
     got = plugged(fn, dynamic=True)(table, index, rows, weight)
-    assert got[0].data_ptr() == table[1].data_ptr()
+    assert got[0].data_ptr() == table[4].data_ptr()
     for view, exact in zip(got[:2], want, strict=False):
         assert_matches(view, exact)

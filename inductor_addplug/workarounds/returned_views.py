@@ -1,8 +1,8 @@
 """Views of an updated input that a compiled function returns.
 
-Under dynamic shapes, AOTAutograd rebuilds such a view from the input and from the strides and
-offset of the graph's output. But that output views the new value, which may lie otherwise in
-memory. Stock is right only where it happens to compute that value in place.
+If such a view depends on a dynamic size, AOTAutograd rebuilds it from the input and from the
+strides and offset of the graph's output. But that output views the new value, which may lie
+otherwise in memory. Stock is right only where it happens to compute that value in place.
 """
 
 import torch

@@ -94,11 +94,11 @@ def returned_view():
     """A view of an updated input gets the strides and the offset of the new value."""
 
     def fn(x):
-        return x.index_add_(0, torch.arange(len(x)), x * 2)[1:]
+        return x.index_add_(0, torch.arange(len(x)), x * 2)[len(x) // 2 :]
 
     x = torch.arange(48.0).view(8, 6)[2:, 1:5]
     # Inductor would hide the fault here, by computing in place.
-    return not torch.equal(torch.compile(fn, backend="aot_eager", dynamic=True)(x), x[1:])
+    return not torch.equal(torch.compile(fn, backend="aot_eager", dynamic=True)(x), x[3:])
 
 
 def narrow_index_product():
