@@ -58,6 +58,17 @@ def test_first_calls_in_threads():
         assert_matches(result, x.double().cumsum(dim % 2))
 
 
+def test_a_dispatch_mode_in_another_thread_is_not_ours():
+    x, mode = rand(6, 10), FlopCounterMode(display=False)
+    with ThreadPoolExecutor(1) as other, generated_code() as modules:
+        other.submit(mode.__enter__).result()
+        try:
+            assert_matches(ops.add(x, x), 2 * x.double())
+        finally:
+            other.submit(mode.__exit__, None, None, None).result()
+    assert "def triton_addplug" in "".join(modules)
+
+
 def test_integers_share_a_graph():
     x, before = picks(9, 30), compilations()
     for number in range(2, 8):

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import _len_torch_dispatch_stack_pre_dispatch
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 from .. import library
@@ -28,7 +28,7 @@ def run(definition: Any, *args: Any, **constants: Hashable) -> Any:
     """The first argument is, or starts with, a tensor on the device."""
     if not is_eager_on_device(args[0]) or is_transformed() or needs_grad(args):
         return definition(*args, **constants)
-    if is_in_torch_dispatch_mode():  # Dynamo would give up on the definition for good.
+    if _is_in_dispatch_mode():  # Dynamo would give up on the definition for good.
         return definition(*args, **constants)
     kinds = *map(_kind, tree_leaves(args)), *constants.items()
     with _LOCK, torch.no_grad():
@@ -43,6 +43,12 @@ def is_eager_on_device(tensors: Any) -> bool:
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _is_in_dispatch_mode() -> bool:
+    """Torch's own answer is one flag for all threads, and threads that trace can leave it set."""
+    modes = torch._C._len_torch_dispatch_stack() + _len_torch_dispatch_stack_pre_dispatch()
+    return modes > 0
 
 
 def needs_grad(values: Any) -> bool:
