@@ -26,6 +26,7 @@ EXPECTED = {
     "narrow_graph": (3, "atomic_rows"),
     "small_scatter": (1, "single_launch"),
     "one_entry": (1, "single_launch"),
+    "few_entries_of_bytes": (1, "single_launch"),
     "columns": (1, "column_walk"),
     "dynamic_columns": (1, "column_walk"),
     "many_loads": (1, "column_walk"),

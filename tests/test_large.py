@@ -201,7 +201,7 @@ class TestPast32Bits:
         def fn(table, src, dst):
             return table.new_zeros(7, 1024).index_add(0, dst, table.index_select(0, src))
 
-        assert torch.equal(run_ours(fn, table, src, dst, runs="matching"), fn(table, src, dst))
+        assert torch.equal(run_ours(fn, table, src, dst, runs="single_launch"), fn(table, src, dst))
 
     def test_scan_along_rows(self):
         x = picks(5, 44_000, 49_200, dtype=torch.int8)

@@ -57,9 +57,13 @@ def upper_level_tile(width: int) -> Config:
 
 
 def single_launch_tile(problem: ScatterProblem) -> Config:
-    entries = max(ceil_pow2(problem.entries), 2 if faults.SCAN_OF_ONE_ELEMENT.is_present else 1)
+    entries = ceil_pow2(problem.entries)
+    batch = min(entries, 16)
+    if faults.SCAN_SHORTER_THAN_A_VECTOR.is_present:
+        # The index is scanned in the layout of the messages, whose elements can be single bytes.
+        entries = max(entries, VECTOR_BYTES)
     columns = min(ceil_pow2(problem.width), 256)
-    return {"ENTRIES": entries, "BATCH": min(entries, 16), "COLUMNS": columns, "num_warps": 4}
+    return {"ENTRIES": entries, "BATCH": batch, "COLUMNS": columns, "num_warps": 4}
 
 
 def atomic_tiles(

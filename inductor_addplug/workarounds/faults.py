@@ -40,5 +40,5 @@ TUNING_BLOCK = Fault("torch", "2.16", _TORCH + "issues/192143")
 LANE_OVERFLOW = Fault("triton", "3.7")
 INTERPRETER = Fault("triton")
 # These take one line, in `scatter/tiling.py` and in `came_from` in `graph/nodes.py`.
-SCAN_OF_ONE_ELEMENT = Fault("triton", "3.7")
+SCAN_SHORTER_THAN_A_VECTOR = Fault("triton", "3.7")
 COPIED_ORIGINAL_ATEN = Fault("torch", "2.16")

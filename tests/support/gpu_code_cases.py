@@ -60,6 +60,11 @@ CASES = {
         [meta(8193, 1, dtype=torch.float64), meta(1, dtype=INDEX), meta(8193, 1).double()],
         False,
     ),
+    "few_entries_of_bytes": (
+        lambda b, i, r: b.index_add(0, i, r.float()),
+        [meta(33, 1056), meta(4, dtype=INDEX), meta(4, 1056, dtype=torch.bool)],
+        False,
+    ),
     "columns": (lambda x: (x * 2).cumsum(0).relu(), [meta(4096, 6144)], False),
     "dynamic_columns": (
         lambda x: (x * 2).cumsum(1).relu(),

@@ -43,7 +43,7 @@ OFFLINE = {
     "NARROW_INDEX_PRODUCT": ["narrow_index_product"],
     "LANE_OVERFLOW": ["lane_overflow"],
     "SPLIT_SCAN": ["split_scan", "split_scan_of_broadcast"],
-    "SCAN_OF_ONE_ELEMENT": ["scan_of_one_element"],
+    "SCAN_SHORTER_THAN_A_VECTOR": ["scan_shorter_than_a_vector"],
     "TUNING_BLOCK": ["tuning_block_runs_all"],
 }
 
@@ -230,8 +230,8 @@ def saved_false_strides():
     return _gradient_differs(fn, torch.ones(8), torch.arange(8.0), torch.ones(4, 8))
 
 
-def scan_of_one_element():
-    """Triton cannot compile a scan of one element whose result is stored as a vector."""
+def scan_shorter_than_a_vector():
+    """Triton cannot compile a scan that is shorter than the vectors in which its result is stored."""
 
     @triton.jit
     def spread(out):
