@@ -5,7 +5,7 @@ import pytest
 import torch
 from support.harness import Run, generated_code
 
-from inductor_addplug.startup.autoload import autoload
+from inductor_addplug.autoload import autoload
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SCATTERS = {"sorted_segments", "atomic_rows", "single_launch"}

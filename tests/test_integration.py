@@ -19,7 +19,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import inductor_addplug
 from inductor_addplug import backend
-from inductor_addplug.startup.autoload import autoload
+from inductor_addplug.autoload import autoload
 
 
 def model(x, index, bias):

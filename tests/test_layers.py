@@ -21,8 +21,8 @@ LAYERS = [
     "hooks",
     "backend",
     "inspection default_backend ops",
-    "selfcheck startup",
-    "__init__ __main__",
+    "selfcheck autoload entry_point",
+    "npu_first __init__ __main__",
 ]
 LEVELS = {name: level for level, layer in enumerate(LAYERS) for name in layer.split()}
 

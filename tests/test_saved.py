@@ -17,7 +17,7 @@ from support.harness import (
 )
 
 from inductor_addplug import ops
-from inductor_addplug.startup.autoload import autoload
+from inductor_addplug.autoload import autoload
 
 FORMAT_1 = Path(__file__).parent / "saved/format1"
 

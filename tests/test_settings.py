@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from inductor_addplug.autoload import autoload
 from inductor_addplug.settings import FAMILIES, Settings, read_settings
-from inductor_addplug.startup.autoload import autoload
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ def autoload() -> None:
 
     import torch
 
-    from ..settings import parse_switch
-    from ..versions import unsupported_reason
+    from .settings import parse_switch
+    from .versions import unsupported_reason
 
     # An exception here would break `import torch`.
     try:
@@ -27,6 +27,6 @@ def autoload() -> None:
             warnings.warn(f"{problem}: torch.compile runs stock Inductor", stacklevel=1)
         return
 
-    from ..default_backend import InductorWithAddplug
+    from .default_backend import InductorWithAddplug
 
     torch._TorchCompileInductorWrapper = InductorWithAddplug

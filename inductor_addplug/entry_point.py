@@ -1,6 +1,6 @@
 """What torch loads at the first `torch.compile(backend="addplug")`, before anything is traced."""
 
-from ..backend import addplug, load_compiler
+from .backend import addplug, load_compiler
 
 __all__ = ["addplug"]
 
