@@ -231,7 +231,7 @@ def saved_false_strides():
 
 
 def scan_shorter_than_a_vector():
-    """Triton cannot compile a scan that is shorter than the vectors in which its result is stored."""
+    """Triton cannot compile a scan that is shorter than the vectors that store its result."""
 
     @triton.jit
     def spread(out):
