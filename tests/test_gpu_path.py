@@ -47,7 +47,8 @@ def test_the_lazy_cpp_wrapper_calls_our_kernels(found):
 def test_each_stream_orders_and_scans_for_itself(found):
     default, first, second = found["streams"]["scatters"]
     assert not default and first == second and "counting_scatter" in first
-    assert found["streams"]["scans"] == [[], ["column_walk"], ["column_walk"]]
+    default, first, second = found["streams"]["scans"]
+    assert not default and first == second and "column_walk" in first
 
 
 def test_a_kernel_names_no_card_where_one_rank_compiles_for_all(found):

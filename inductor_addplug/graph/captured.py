@@ -26,7 +26,8 @@ def tensor_calls(module: GraphModule, forward_mode: bool = False) -> Iterator[tu
     forward_mode |= forward_ad._current_level >= 0
     for node in list(module.graph.nodes):
         body = getattr(module, node.target, None) if node.op == "get_attr" else None
-        forward_mode |= node.target is torch._C._enter_dual_level
+        # Torch's releases have several functions of this name.
+        forward_mode |= getattr(node.target, "__name__", "") == "_enter_dual_level"
         if isinstance(body, GraphModule):  # It is that of a checkpoint, a branch or a loop.
             yield from tensor_calls(body, forward_mode)
         elif node.op.startswith("call_") and isinstance(example(node), torch.Tensor):
