@@ -320,3 +320,37 @@ ERRORS = [
 def test_errors_name_the_argument(call, kind, message):
     with pytest.raises(kind, match=message):
         call()
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_packed_recurrences_are_those_of_each_sequence(way, reverse):
+    lengths = [4, 1, 70, 9]
+    edges = torch.tensor(lengths).cumsum(0)
+    starts = torch.zeros(sum(lengths), dtype=torch.bool, device=DEVICE)
+    starts[edges - 1 if reverse else edges[:-1]] = True
+
+    def packed(gate, x, initial):
+        return ops.linear_recurrence(gate, x, 1, initial=initial, reverse=reverse, starts=starts)
+
+    def loop(gate, x, initial):
+        states, state = [None] * len(starts), initial
+        for time in range(len(starts))[:: -1 if reverse else 1]:
+            states[time] = state = gate[:, time] * (initial if starts[time] else state) + x[:, time]
+        return torch.stack(states, 1)
+
+    def with_gradients(fn, *args):
+        leaves = [arg.detach().requires_grad_() for arg in args]
+        result = fn(*leaves)
+        return result.detach(), *torch.autograd.grad(result.square().sum(), leaves)
+
+    args = rand(2, len(starts), 1).sigmoid(), rand(2, len(starts), 5), rand(5)
+    exact = with_gradients(loop, *(arg.double() for arg in args))
+    for got, want in zip(with_gradients(way(packed), *args), exact, strict=True):
+        assert_matches(got, want, slack=10)
+
+
+def test_an_infinite_state_stays_in_its_own_sequence(way):
+    x = torch.tensor([1, torch.inf, 1, 1, 1], device=DEVICE)
+    starts = torch.tensor([0, 0, 0, 1, 0], dtype=torch.bool, device=DEVICE)
+    got = way(lambda gate, x: ops.linear_recurrence(gate, x, 0, starts=starts))(x.new_ones(5), x)
+    assert got.tolist() == [1, torch.inf, torch.inf, 1, 2]

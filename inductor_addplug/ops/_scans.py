@@ -47,11 +47,7 @@ def scan(
         check_dtype(op, name, tensor, FLOAT_DTYPES if combine == "logsumexp" else DTYPES)
         check_shape(op, name, tensor, shape)
     dim = checked_dim(op, dim, len(shape))
-    if starts is not None:
-        check_dtype(op, "starts", starts, [torch.bool])
-        if starts.ndim == 1:
-            starts = starts[(..., *[None] * (len(shape) - 1 - dim))]
-        check_broadcasts(op, "starts", starts, shape)
+    starts = None if starts is None else _checked_starts(op, starts, shape, dim)
     fills = _first_values(tensors, combine, identity) if exclusive else None
     constants: dict[str, Any] = {"dim": dim, "is_single": is_single, "reverse": reverse}
     if callable(combine) and _closure_needs_grad(combine, tensors, dim, is_single):
@@ -59,6 +55,14 @@ def scan(
     else:
         results = run(_scan, tensors, combine, starts, fills, **constants)
     return results[0] if is_single else tuple(results)
+
+
+def _checked_starts(op: str, starts: Tensor, shape: Sequence[int], dim: int) -> Tensor:
+    check_dtype(op, "starts", starts, [torch.bool])
+    if starts.ndim == 1:
+        starts = starts[(..., *[None] * (len(shape) - 1 - dim))]
+    check_broadcasts(op, "starts", starts, shape)
+    return starts
 
 
 def _first_values(tensors: list[Tensor], combine: Any, identity: Any) -> list[Any]:
@@ -140,16 +144,23 @@ def _scan_by_function(join: Any, xs: list[Tensor], dim: int, by_doubling: bool) 
 
 
 def linear_recurrence(
-    gate: Tensor, x: Tensor, dim: int, *, initial: Tensor | None = None, reverse: bool = False
+    gate: Tensor,
+    x: Tensor,
+    dim: int,
+    *,
+    initial: Tensor | None = None,
+    reverse: bool = False,
+    starts: Tensor | None = None,
 ) -> Tensor:
     """`h[t] = gate[t] * h[t-1] + x[t]` along `dim`; with `reverse`, from the far end.
 
     `gate` broadcasts to `x`. `initial`, the state before the first step, broadcasts to the shape
-    of `x` without `dim`, and is zero if omitted.
+    of `x` without `dim`, and is zero if omitted. Where `starts` is true, as in `scan`, the state
+    before the step is `initial` again.
     """
     op, tensors = "linear_recurrence", {"x": x, "gate": gate}
     tensors |= {} if initial is None else {"initial": initial}
-    check_tensors(op, **tensors)
+    check_tensors(op, **tensors, **({} if starts is None else {"starts": starts}))
     for name, tensor in tensors.items():
         check_dtype(op, name, tensor, FLOAT_DTYPES)
     dim = checked_dim(op, dim, x.ndim)
@@ -158,17 +169,26 @@ def linear_recurrence(
         if initial.ndim == x.ndim:
             initial = initial.squeeze(dim)
         check_broadcasts(op, "initial", initial, (*x.shape[:dim], *x.shape[dim + 1 :]))
-    return run(_linear_recurrence, gate, x, initial, dim=dim, reverse=reverse)
+    starts = None if starts is None else _checked_starts(op, starts, x.shape, dim)
+    return run(_linear_recurrence, gate, x, initial, starts, dim=dim, reverse=reverse)
 
 
 def _linear_recurrence(
-    gate: Tensor, x: Tensor, initial: Tensor | None, *, dim: int, reverse: bool
+    gate: Tensor,
+    x: Tensor,
+    initial: Tensor | None,
+    starts: Tensor | None,
+    *,
+    dim: int,
+    reverse: bool,
 ) -> Tensor:
     dtype, length = torch.promote_types(gate.dtype, x.dtype), x.shape[dim]
     gate, x = gate.to(dtype).expand(x.shape), x.to(dtype)
     if initial is not None:
         steps = torch.arange(length, device=x.device)[(..., *[None] * (x.ndim - 1 - dim))]
         is_first = steps == (length - 1 if reverse else 0)
+        is_first = is_first if starts is None else is_first | starts
         state = initial.expand((*x.shape[:dim], *x.shape[dim + 1 :])).unsqueeze(dim)
         x = torch.where(is_first, torch.addcmul(x, gate, state).to(dtype), x)
-    return inclusive_scan(x, dim, "sum", gate, None, reverse)
+    starts = None if starts is None else starts.expand(x.shape)
+    return inclusive_scan(x, dim, "sum", gate, starts, reverse)
