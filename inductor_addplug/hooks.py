@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from . import add, lowerings, npu_backend, report
-from .graph.captured import example, name_of, tensor_calls
+from .graph.captured import first_result, name_of, tensor_calls
 from .graph.nodes import device_of
 from .hardware.targets import Ascend, Gpu, target_of
 from .inductor.launch import Launch
@@ -16,6 +16,7 @@ from .inductor.retarget import obstacle
 from .inductor.scheduling import install_scheduling
 from .passes.cumprod_gradient import differentiate_by_scan
 from .passes.extremes import store_compared_operands
+from .passes.function_scan_gradient import differentiate_by_adjoints
 from .passes.rematerialize import recompute_gathers
 from .report import Refusal
 from .settings import FAMILIES, Settings, with_torch_modes
@@ -27,12 +28,13 @@ from .workarounds.returned_views import view_the_inputs
 
 def correct_captured(module: GraphModule, settings: Settings) -> None:
     for node, forward_mode in tensor_calls(module):
-        device = example(node).device
+        device = first_result(node).device
         family = "scatter" if name_of(node).startswith("index_add") else "add"
         if _is_enabled(family, device, settings):
             fold_changing_alpha(node)
         if _is_enabled("scan", device, settings):
             differentiate_by_scan(node, forward_mode)
+            differentiate_by_adjoints(node, forward_mode)
 
 
 def plan_backward(graph: Graph, settings: Settings) -> None:

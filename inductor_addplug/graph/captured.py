@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 
@@ -19,7 +21,7 @@ _SYNONYMS = {
 
 
 def tensor_calls(module: GraphModule, forward_mode: bool = False) -> Iterator[tuple[Node, bool]]:
-    """Each call that returns a tensor, and whether forward-mode differentiation may see it.
+    """Each call that returns tensors, and whether forward-mode differentiation may see it.
 
     The caller may change the calls, since each module is compiled anew after its last.
     """
@@ -30,7 +32,7 @@ def tensor_calls(module: GraphModule, forward_mode: bool = False) -> Iterator[tu
         forward_mode |= getattr(node.target, "__name__", "") == "_enter_dual_level"
         if isinstance(body, GraphModule):  # It is that of a checkpoint, a branch or a loop.
             yield from tensor_calls(body, forward_mode)
-        elif node.op.startswith("call_") and isinstance(example(node), torch.Tensor):
+        elif node.op.startswith("call_") and isinstance(first_result(node), torch.Tensor):
             yield node, forward_mode
     module.recompile()
 
@@ -55,3 +57,13 @@ def bind(node: Node, *positional: str) -> dict[str, Any] | None:
 
 def example(argument: Any) -> Any:
     return argument.meta.get("example_value") if isinstance(argument, Node) else argument
+
+
+def first_result(node: Node) -> Any:
+    result = example(node)
+    return result[0] if isinstance(result, tuple | list) and result else result
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether an example is neither a subclass nor under a transform of `torch.func`."""
+    return type(tensor) is FakeTensor and not is_functorch_wrapped_tensor(tensor)

@@ -3,12 +3,10 @@
 Stock traces it as several scans, and torch 2.11 as one more `cumprod` for every step.
 """
 
-from torch._C._functorch import is_functorch_wrapped_tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
 from .. import library
-from ..graph.captured import bind, example, name_of
+from ..graph.captured import bind, example, is_plain, name_of
 
 
 def differentiate_by_scan(node: Node, forward_mode: bool) -> None:
@@ -16,9 +14,8 @@ def differentiate_by_scan(node: Node, forward_mode: bool) -> None:
     if name_of(node) != "cumprod" or forward_mode:
         return
     given, result = bind(node, "input", "dim"), example(node)
-    if given is None or "out" in given or is_functorch_wrapped_tensor(result):
+    if given is None or "out" in given or not is_plain(result):
         return
-    is_plain = type(result) is FakeTensor and result.is_floating_point() and result.ndim
-    if is_plain and result.requires_grad:
+    if result.is_floating_point() and result.ndim and result.requires_grad:
         node.op, node.target, node.kwargs = "call_function", library.cumprod, {}
         node.args = given["input"], given["dim"], result.dtype
