@@ -21,7 +21,7 @@ from .passes.rematerialize import recompute_gathers
 from .report import Refusal
 from .settings import FAMILIES, Settings, with_torch_modes
 from .workarounds import partitioner
-from .workarounds.changing_alpha import fold_changing_alpha
+from .workarounds.alpha import fold_alpha
 from .workarounds.constant_cumsum import endangered_cumsums
 from .workarounds.returned_views import view_the_inputs
 
@@ -31,7 +31,7 @@ def correct_captured(module: GraphModule, settings: Settings) -> None:
         device = first_result(node).device
         family = "scatter" if name_of(node).startswith("index_add") else "add"
         if _is_enabled(family, device, settings):
-            fold_changing_alpha(node)
+            fold_alpha(node)
         if _is_enabled("scan", device, settings):
             differentiate_by_scan(node, forward_mode)
             differentiate_by_adjoints(node, forward_mode)

@@ -270,3 +270,13 @@ def test_a_state_of_zero_survives_gates_whose_product_overflows(options):
     x[-1] = 3
     for fn in (ops.linear_recurrence, plugged(ops.linear_recurrence, options=options)):
         assert torch.equal(fn(gate, x, 0), x)
+
+
+@pytest.mark.parametrize("alpha", [2, 0, -256, True])
+def test_bools_stay_bools_under_a_fixed_alpha(alpha):
+    def fn(x, y, index):
+        added = x.add(y, alpha=alpha), x.add(True, alpha=alpha)
+        return [one.cumsum(0) for one in (*added, x.index_add(0, index, y, alpha=alpha))]
+
+    args = rand(40, dtype=torch.bool), rand(40, dtype=torch.bool), picks(40, 40)
+    check(fn, *args, runs="row_walk")

@@ -28,7 +28,7 @@ NARROW_INDEX_PRODUCT = Fault("torch")
 # These are in `partitioner.py`.
 RECOMPUTE_AFTER_OVERWRITE = Fault("torch", None, _TORCH + "pull/197039")
 SAVED_FALSE_STRIDES = Fault("torch", "2.12", _TORCH + "issues/180164")
-# These are in `changing_alpha.py`.
+# These are in `alpha.py`.
 STALE_ALPHA = Fault("torch", "2.15", _TORCH + "issues/194976")
 BOOL_ALPHA = Fault("torch")
 # Each of these has a module of its own.

@@ -1,7 +1,7 @@
-"""An `alpha` that varies between calls, as a multiplication in the graph that Dynamo captured.
+"""An `alpha` that stock gets wrong, as a multiplication in the graph that Dynamo captured.
 
-Stock bakes in, or drops, `alpha` when a Python float varies between calls. When an integer
-varies, it adds bools as integers.
+Stock bakes in, or drops, `alpha` when a Python float varies between calls. Given any `alpha`, it
+adds bools as integers.
 """
 
 import operator
@@ -16,7 +16,7 @@ from . import faults
 _SCALED = ("add", "sub", "subtract", "rsub", "index_add")
 
 
-def fold_changing_alpha(node: Node) -> None:
+def fold_alpha(node: Node) -> None:
     name = name_of(node).removesuffix("_")
     if name not in _SCALED:
         return
@@ -30,9 +30,12 @@ def fold_changing_alpha(node: Node) -> None:
     is_bool = result.dtype == torch.bool and name in ("add", "index_add")
     if not (faults.BOOL_ALPHA if is_bool else faults.STALE_ALPHA).is_present:
         return
-    varying = torch.SymInt if is_bool else torch.SymFloat
-    varies = any(isinstance(example(operand), varying) for operand in given.values())
-    if not varies or not (is_bool or result.is_floating_point() or result.is_complex()):
+    if is_bool:  # Eager rejects a float here, and a product would hide that.
+        is_endangered = isinstance(example(given["alpha"]), int | torch.SymInt)
+    else:
+        varies = any(isinstance(example(operand), torch.SymFloat) for operand in given.values())
+        is_endangered = varies and (result.is_floating_point() or result.is_complex())
+    if not is_endangered:
         return
     operand = given[scaled]
     is_other_type = getattr(example(operand), "dtype", result.dtype) != result.dtype
