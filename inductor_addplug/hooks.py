@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from . import add, lowerings, npu_backend, report
+from . import add, lowerings, npu_backend, report, survey
 from .graph.captured import first_result, name_of, tensor_calls
 from .graph.nodes import device_of
 from .hardware.targets import Ascend, Gpu, target_of
@@ -59,6 +59,7 @@ def claim_early(graph: Graph, settings: Settings) -> None:
 
 def claim(graph: Graph, settings: Settings) -> None:
     settings = with_torch_modes(settings)
+    survey.see_sites(graph.nodes)
     for node in graph.nodes:
         family = lowerings.family_of(node)
         if family and isinstance(refusal := _target(family, device_of(node), settings), Refusal):
@@ -72,6 +73,7 @@ def schedule(nodes: Sequence[Any], settings: Settings) -> None:
         gpu = _target("add", fused[0].get_device(), settings) if fused else None
         return add.pointwise_launch(fused, host, gpu, settings) if isinstance(gpu, Gpu) else None
 
+    survey.see_schedule(nodes)
     install_scheduling(nodes, lambda device: _is_ours(device, settings), pointwise_launch)
 
 
@@ -80,6 +82,7 @@ def _claim(nodes: dict[Node, Gpu], settings: Settings) -> None:
     rewritten: dict[Node, Gpu] = {}
     for node, gpu in nodes.items():
         rewritten |= dict.fromkeys([node] if obstacle(node) else lowerings.rewrite(node), gpu)
+    survey.see_sites(rewritten)
     sites = defaultdict(list)
     for node, gpu in rewritten.items():
         form = lowerings.form_of(node)

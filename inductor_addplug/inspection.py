@@ -1,5 +1,6 @@
 """`explain`: compile a function and report what happened at each site."""
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +10,8 @@ import torch._dynamo
 import torch._functorch.config
 
 from .backend import addplug
-from .report import Report, collecting
+from .report import Report
+from .versions import unsupported_reason
 
 
 def explain(
@@ -25,15 +27,20 @@ def explain(
     """
 
     def run(*args: Any, **kwargs: Any) -> Report:
-        frames = []
+        if problem := unsupported_reason():
+            raise RuntimeError(problem)
+        from .survey import surveying  # It builds on names that only the supported releases have.
 
         # A backend that Dynamo has never seen, so that nothing compiled earlier is reused.
         def watched(graph: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
-            frames.append(torch._guards.TracingContext.get().traced_code[0])
+            survey.traced.append(torch._guards.TracingContext.get().traced_code[0])
             return addplug(graph, inputs, mode=mode, options=options)
 
+        # If Dynamo once gave up on the function, it would skip it now without saying why.
+        if code := getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None):
+            torch._dynamo.reset_code(code)
         with (
-            collecting() as report,
+            surveying(fn, sys._getframe()) as survey,
             torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
             torch._dynamo.config.patch(recompile_limit=sys.maxsize),
         ):
@@ -41,8 +48,8 @@ def explain(
                 torch.compile(fn, backend=watched, dynamic=dynamic)(*args, **kwargs)
             finally:
                 # These compilations must not count against the user's recompile limit.
-                for code in frames:
+                for code in survey.traced:
                     torch._dynamo.reset_code(code)
-        return report
+        return survey.report()
 
     return run

@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from . import lowerings, report
+from . import lowerings, report, survey
 from .graph.nodes import device_of
 from .hardware.targets import Ascend, target_of
 from .inductor.retarget import left_to_aten
@@ -83,6 +83,7 @@ def claim(graph: Graph, settings: Settings) -> None:
     # A subgraph may be a function that must stay pointwise, such as a scan's.
     if "original_output_strides" in graph.output_node().meta:
         _claim_all(graph, settings, "add")
+    survey.see_ascend_calls(graph)
     store_before_flips(graph, runtime.OPERATORS)
 
 
@@ -99,12 +100,14 @@ def _claim_all(graph: Graph, settings: Settings, *families: str) -> None:
             continue
         if not isinstance(chip := target_of(device_of(node), settings), Ascend):
             continue
+        survey.see_sites([node])
         if refusal := _refusal(node, family, settings):
             _decline(node, refusal)
             continue
         # Once rewritten, a scatter has no operator of torch_npu's to go back to.
         own = replace(settings, force=True) if node.target in lowerings.REWRITES else settings
         for part in lowerings.rewrite(node):
+            survey.see_sites([part])
             site = lowerings.FORMS[part.target].read(part)
             if refusal := site if isinstance(site, Refusal) else _CLAIMS[family](site, chip, own):
                 _decline(part, refusal)

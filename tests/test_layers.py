@@ -17,6 +17,7 @@ LAYERS = [
     "inductor",
     "add scan scatter npu",
     "lowerings",
+    "survey",
     "npu_backend",
     "hooks",
     "backend",

@@ -58,7 +58,7 @@ def _execute(
     written: Mapping[str, Tensor],
     device: torch.device,
 ) -> None:
-    tensors = {**written, **{f"in{number}": tensor for number, tensor in enumerate(inputs)}}
+    tensors = by_name(inputs, written)
     layouts = tuple((name, Layout(t.shape, t.stride())) for name, t in tensors.items())
     plan = _plan(spec, tuple(extents), layouts)
     for name, (size, dtype) in plan.workspaces.items():
@@ -79,6 +79,16 @@ def _execute(
         last_entries(tensors, out=tensors["out1"])
     if plan.checks and (number := int(tensors["flag"])):
         raise out_of_bounds(plan.checks[number - 1])
+
+
+def by_name(inputs: Sequence[Tensor], written: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {**written, **{f"in{number}": tensor for number, tensor in enumerate(inputs)}}
+
+
+def count_launches(spec: str, extents: Sequence[int], layouts: Mapping[str, Layout]) -> int:
+    """The kernels and fills of one call. Its sort counts as one, though it takes several."""
+    plan = _plan(spec, tuple(extents), tuple(layouts.items()))
+    return len(plan.launches) + sum(map(bool, (plan.zeroed, plan.checks, plan.sorted_by)))
 
 
 @functools.lru_cache(maxsize=4096)
