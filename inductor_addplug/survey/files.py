@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 _FRAMEWORK = Path(torch.__file__).parent, Path(__file__).parents[1]
+_DEMO = Path(__file__).parents[1] / "__main__.py"  # Its model stands for a user's.
 _FX_CODE = re.compile(r"<eval_with_key>|fx_\w+\.py$|<frozen ")
 _RANDOM_ENDING = re.compile(r"[a-z0-9_]{8}\.py$")  # `tempfile` ends its names like this.
 
@@ -30,7 +31,7 @@ def is_framework(file: str) -> bool:
     path = Path(file)
     # The libraries may be installed inside Python's own folder.
     is_pythons = path.is_relative_to(sysconfig.get_path("stdlib")) and not is_library(file)
-    return is_pythons or any(map(path.is_relative_to, _FRAMEWORK))
+    return is_pythons or (any(map(path.is_relative_to, _FRAMEWORK)) and path != _DEMO)
 
 
 def is_library(file: str) -> bool:
