@@ -62,7 +62,7 @@ def test_every_config_fits_the_card_without_spills(compiled, case):
             assert binary["shared"] <= SHARED_BYTES and binary["spills"] <= SPILLS, (name, binary)
 
 
-@pytest.mark.parametrize("case", sorted(CASES.keys() - {"small_scatter", "one_entry"}))
+@pytest.mark.parametrize("case", [case for case in CASES if EXPECTED[case][1] != "single_launch"])
 def test_the_main_kernel_moves_sixteen_bytes_a_thread(compiled, case):
     for binary in main_binaries(compiled, case):
         accesses = binary["accesses"]

@@ -69,3 +69,8 @@ def test_an_int32_index_is_widened_before_it_addresses_a_huge_result(found):
 
 def test_an_arange_for_a_gather_is_made_on_the_gpu(found):
     assert "atomic_rows" in found["cpu_arange"] and "cpu" not in found["cpu_arange"]
+
+
+def test_a_returned_view_gets_no_padding(found):
+    assert found["returned_view"]["kernels"]
+    assert "(1, 7, 2047), (14329, 2047, 1)" in found["returned_view"]["line"]

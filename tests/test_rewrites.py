@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support.harness import (
     DEVICE,
     FORCE,
@@ -280,3 +281,11 @@ def test_bools_stay_bools_under_a_fixed_alpha(alpha):
 
     args = rand(40, dtype=torch.bool), rand(40, dtype=torch.bool), picks(40, 40)
     check(fn, *args, runs="row_walk")
+
+
+def test_a_shifted_bool_is_filled_with_false():
+    def fn(flag, flags):
+        lone = ops.scan(flag, 0, exclusive=True)
+        return lone[flags.long() * 0], F.pad(flag, (39, 0)).cumsum(0) + flags
+
+    check(fn, torch.zeros(1, dtype=torch.bool, device=DEVICE), picks(2, 40), runs="row_walk")

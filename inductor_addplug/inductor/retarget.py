@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..graph.nodes import is_layout_read, value
 from ..report import Refusal
+from ..workarounds.padded_outputs import keep_outputs_unpadded
 
 Lowered = Callable[[Any], Any]  # from an argument of the node to its IR
 Lowering = Callable[[Lowered], Any]
@@ -49,6 +50,7 @@ def _stand_in(op: Any, kind: Literal["functional", "either", "in_place"]) -> Cal
         return op(*args, **kwargs)
 
     def lower(*args: Any, **kwargs: Any) -> Any:
+        keep_outputs_unpadded()
         node = V.graph.current_node
         claimed, builders = node.meta["addplug"]
         # By position, because later passes may have replaced the nodes that we saw.

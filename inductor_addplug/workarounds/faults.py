@@ -23,6 +23,7 @@ _TORCH = "https://github.com/pytorch/pytorch/"
 
 # These are corrected in `stock_kernel.py`.
 MASKED_STORE_CACHE = Fault("torch", "2.14", _TORCH + "pull/189896")
+MASKED_BOOL_SCALAR = Fault("torch")
 UNMASKED_EMPTY_REDUCTION = Fault("torch", "2.12")
 NARROW_INDEX_PRODUCT = Fault("torch")
 # These are in `partitioner.py`.
@@ -34,6 +35,7 @@ BOOL_ALPHA = Fault("torch")
 # Each of these has a module of its own.
 CONSTANT_CUMSUM = Fault("torch", "2.15", _TORCH + "pull/193422")
 FLIP_OF_RESHAPE = Fault("torch", "2.14", _TORCH + "pull/190966")
+PADDED_OUTPUT = Fault("torch")
 RETURNED_VIEWS = Fault("torch")
 SPLIT_SCAN = Fault("torch", None, _TORCH + "issues/180221")
 TUNING_BLOCK = Fault("torch", "2.16", _TORCH + "issues/192143")

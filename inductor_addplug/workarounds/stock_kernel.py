@@ -16,11 +16,17 @@ from .lane_overflow import guard
 class _Overrides(TritonKernelOverrides):
     @staticmethod
     def masked(mask: Any, body: Any, other: Any) -> Any:
-        """Stock leaves the mask to a load, even one that fusion has replaced by its value."""
+        """Stock leaves the mask to a load, even one that cannot apply it."""
         value = TritonKernelOverrides.masked(mask, body, other)
         (result,) = body.graph.output_node().args
-        is_replaced = result.target == "load" and result.args[1] in V.kernel.cse.store_cache
-        if is_replaced and faults.MASKED_STORE_CACHE.is_present:
+        if result.target != "load":
+            return OpsWrapper._unwrap(value)
+        # Fusion may have replaced the load by its value, and a single bool is filled with True.
+        is_replaced = result.args[1] in V.kernel.cse.store_cache
+        is_bool = V.graph.get_dtype(result.args[1]) == torch.bool
+        if (is_replaced and faults.MASKED_STORE_CACHE.is_present) or (
+            is_bool and faults.MASKED_BOOL_SCALAR.is_present
+        ):
             value = ops.where(mask, value, ops.constant(other, value.dtype))
         return OpsWrapper._unwrap(value)
 

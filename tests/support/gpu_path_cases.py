@@ -88,6 +88,16 @@ def int32_gather():
     return code[code.rindex("def triton_poi_fused_add_index") :].split("'''")[0]
 
 
+def returned_view():
+    def fn(index, x, *terms):
+        stored = sum(terms, x.index_add(2, index, x))
+        return stored[1:].sum(), stored[:1]
+
+    args = [meta(2047, dtype=INDEX), *(meta(2, 7, 2047) for _ in range(6))]
+    code = offline.generate(fn, args, options={"addplug.force": True})
+    return {"kernels": "def triton_addplug" in code, "line": re.search(r"return \(buf.*", code)[0]}
+
+
 def cpu_arange():
     def fn(x, dst):
         src = torch.arange(40_000, device="cpu") % 1000
@@ -99,5 +109,6 @@ def cpu_arange():
 if __name__ == "__main__":
     null_driver.install()
     cases = [launchers, tuning_block, one_rank, tuned_configs, int32_gather, cpu_arange]
+    cases += [returned_view]
     cases += [] if is_before("torch", "2.12") else [streams, cpp_wrapper]
     json.dump({case.__name__: case() for case in cases}, sys.stdout)

@@ -29,6 +29,7 @@ INTERPRETED = {
     # This comes first, since the others repair the interpreter.
     "INTERPRETER": ["interpreter_truncates", "interpreter_skips_assertions"],
     "MASKED_STORE_CACHE": ["masked_store_cache"],
+    "MASKED_BOOL_SCALAR": ["masked_bool_scalar"],
     "UNMASKED_EMPTY_REDUCTION": ["unmasked_empty_reduction"],
     "STALE_ALPHA": ["stale_alpha", "stale_derived_alpha", "dropped_alpha"],
     "BOOL_ALPHA": ["bool_alpha"],
@@ -41,6 +42,7 @@ INTERPRETED = {
 }
 OFFLINE = {
     "NARROW_INDEX_PRODUCT": ["narrow_index_product"],
+    "PADDED_OUTPUT": ["padded_output"],
     "LANE_OVERFLOW": ["lane_overflow"],
     "SPLIT_SCAN": ["split_scan", "split_scan_of_broadcast"],
     "SCAN_SHORTER_THAN_A_VECTOR": ["scan_shorter_than_a_vector"],
@@ -77,6 +79,11 @@ def interpreter_skips_assertions():
 def masked_store_cache():
     """A pad loses its fill value when it is fused with the kernel that computes its input."""
     return _differs(lambda x: F.pad(x.sum(1)[:-1], (0, 1), value=5), torch.ones(4, 64))
+
+
+def masked_bool_scalar():
+    """A pad of a single bool is filled with True."""
+    return _differs(lambda x: F.pad(x, (2, 0)), torch.tensor([False]))
 
 
 def unmasked_empty_reduction():
@@ -228,6 +235,17 @@ def saved_false_strides():
         return torch.select_scatter(x.expand(4, 8), row, 0, 1) * weight
 
     return _gradient_differs(fn, torch.ones(8), torch.arange(8.0), torch.ones(4, 8))
+
+
+def padded_output():
+    """A returned view gets padded rows if another view of its base is lowered first."""
+
+    def fn(*terms):
+        stored = sum(terms)
+        return stored[1:].sum(), stored[:1]
+
+    code = _generate(fn, *(torch.empty(2, 7, 2047, device="meta") for _ in range(6)))
+    return "2048, 1)" in re.search(r"return \(buf.*", code)[0]
 
 
 def scan_shorter_than_a_vector():
