@@ -12,7 +12,7 @@ import torch
 
 from . import report
 from .hardware.targets import interpreting
-from .settings import FAMILIES, Settings, read_settings, split_options
+from .settings import FAMILIES, Settings, read_settings, split_options, with_launcher
 from .versions import require_triton, unsupported_reason
 
 # The rest of the package builds on Inductor's private names, so it is imported only inside these
@@ -30,7 +30,7 @@ def compile_graph(
 
     from . import hooks, npu_backend
 
-    settings = read_settings(our_options)
+    settings = with_launcher(read_settings(our_options), patches)
     # 1. Dynamo's graph: correct what autograd would trace wrongly.
     hooks.correct_captured(graph, settings)
     with npu_backend.prepared(graph, patches):
@@ -88,7 +88,8 @@ addplug = _Backend()
 def inductor_configs(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The Inductor settings that turn the plugin on, for AOTInductor's `inductor_configs=`."""
     ours, patches = _parse_arguments(None, options)
-    return _with_hooks(read_settings(ours), patches)
+    settings = with_launcher(read_settings(ours), {"cpp_wrapper": True, **patches})
+    return _with_hooks(settings, patches)
 
 
 def load_compiler(patches: Mapping[str, Any]) -> None:

@@ -1,15 +1,15 @@
 """What the plugin does at each point where a compilation calls it. `backend.py` has the order."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from . import add, lowerings, npu_backend, report, survey
+from . import add, lowerings, npu_backend, report, scatter, survey
 from .graph.captured import first_result, name_of, tensor_calls
-from .graph.nodes import device_of
+from .graph.nodes import device_of, in_backward
 from .hardware.targets import Ascend, Gpu, target_of
 from .inductor.launch import Launch
 from .inductor.retarget import obstacle
@@ -38,13 +38,18 @@ def correct_captured(module: GraphModule, settings: Settings) -> None:
 
 
 def plan_backward(graph: Graph, settings: Settings) -> None:
-    scatters = list(_on_gpus("scatter", graph.nodes, settings))
+    gpus = _on_gpus("scatter", graph.nodes, settings)
+    scatters = list(gpus)
     scans = list(_on_gpus("scan", graph.nodes, settings))
     store_compared_operands([*scatters, *scans])
     partitioner.save_with_true_strides(scatters)
     recompute_gathers(scatters)
     if scatters or scans:
         partitioner.save_before_overwriting(graph)
+    if any(map(in_backward, scatters)):
+        for (lower, gpu), sites in _read(gpus, lambda *_: None).items():
+            if lower is scatter.claim:
+                scatter.save_orderings(sites, gpu, with_torch_modes(settings))
 
 
 def claim_early(graph: Graph, settings: Settings) -> None:
@@ -59,6 +64,7 @@ def claim_early(graph: Graph, settings: Settings) -> None:
 
 def claim(graph: Graph, settings: Settings) -> None:
     settings = with_torch_modes(settings)
+    scatter.follow_links(graph)
     survey.see_sites(graph.nodes)
     for node in graph.nodes:
         family = lowerings.family_of(node)
@@ -66,6 +72,7 @@ def claim(graph: Graph, settings: Settings) -> None:
             report.record(node, None, refusal.reason)
     for family in ("scatter", "scan"):
         _claim(_on_gpus(family, graph.nodes, settings), settings)
+    scatter.claim_lone_sorts(graph, lambda node: target_of(device_of(node), settings))
 
 
 def schedule(nodes: Sequence[Any], settings: Settings) -> None:
@@ -83,16 +90,23 @@ def _claim(nodes: dict[Node, Gpu], settings: Settings) -> None:
     for node, gpu in nodes.items():
         rewritten |= dict.fromkeys([node] if obstacle(node) else lowerings.rewrite(node), gpu)
     survey.see_sites(rewritten)
+    sites = _read(rewritten, lambda node, refusal: report.record(node, None, refusal.reason))
+    for (lower, gpu), batch in sites.items():
+        lower(batch, gpu, settings)
+
+
+def _read(
+    nodes: dict[Node, Gpu], decline: Callable[[Node, Refusal], None]
+) -> dict[tuple[lowerings.Claim, Gpu], list[Any]]:
     sites = defaultdict(list)
-    for node, gpu in rewritten.items():
+    for node, gpu in nodes.items():
         form = lowerings.form_of(node)
         site = form and form.read(node)
         if refusal := site if isinstance(site, Refusal) else obstacle(node):
-            report.record(node, None, refusal.reason)
+            decline(node, refusal)
         elif form and form.claim:
             sites[form.claim, gpu].append(site)
-    for (lower, gpu), batch in sites.items():
-        lower(batch, gpu, settings)
+    return sites
 
 
 def _on_gpus(family: str, nodes: Iterable[Node], settings: Settings) -> dict[Node, Gpu]:

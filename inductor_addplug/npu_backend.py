@@ -105,7 +105,7 @@ def _claim_all(graph: Graph, settings: Settings, *families: str) -> None:
             _decline(node, refusal)
             continue
         # Once rewritten, a scatter has no operator of torch_npu's to go back to.
-        own = replace(settings, force=True) if node.target in lowerings.REWRITES else settings
+        own = replace(settings, takes_all=True) if node.target in lowerings.REWRITES else settings
         for part in lowerings.rewrite(node):
             survey.see_sites([part])
             site = lowerings.FORMS[part.target].read(part)

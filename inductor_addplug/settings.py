@@ -8,14 +8,20 @@ from typing import Any
 FAMILIES = ("add", "scatter", "scan")
 TARGETS = ("ascend-a2", "ascend-a3", "ascend-a5")
 OPTION_PREFIX = "addplug."
+_PRIVATE_STRATEGY = "addplug._strategy"
 _ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no", "")
 
 
 @dataclass(frozen=True)
 class Settings:
     disable: tuple[str, ...] = ()
-    force: bool = False
+    # The public `force` sets both: no site is declined for speed, and launches count for nothing.
+    takes_all: bool = False
+    as_if_large: bool = False
     target: str | None = None
+    # Tests and the calibration pin a scatter's strategy, by its class, wherever that can serve.
+    strategy: str | None = None
+    launcher: str = "python"  # or "cpp_wrapper" or "cuda_graphs"; see `with_launcher`
     # These two follow torch's own switches. See `with_torch_modes`.
     deterministic: bool = False
     batch_invariant: bool = False
@@ -66,6 +72,8 @@ def split_options(options: Mapping[str, Any] | None) -> tuple[dict[str, Any], di
 
 
 def read_settings(options: Mapping[str, Any]) -> Settings:
+    options = dict(options)
+    strategy = options.pop(_PRIVATE_STRATEGY, None)
     variables = {name: value for name, value in os.environ.items() if name.startswith("ADDPLUG_")}
     values = {}
     for given, spellings in (
@@ -76,7 +84,20 @@ def read_settings(options: Mapping[str, Any]) -> Settings:
             if name not in spellings:
                 raise ValueError(f"unknown setting {name}; valid ones are {', '.join(spellings)}")
             values[spellings[name]] = (name, value)
-    return Settings(**{field: _PARSERS[field](*given) for field, given in values.items()})
+    fields = {field: _PARSERS[field](*given) for field, given in values.items()}
+    force = fields.pop("force", False)
+    return Settings(**fields, takes_all=force, as_if_large=force, strategy=strategy)
+
+
+def with_launcher(settings: Settings, patches: Mapping[str, Any]) -> Settings:
+    """Notes who will launch the kernels. Inductor changes these options while it compiles."""
+    from torch._inductor import config
+
+    if patches.get("triton.cudagraphs", config.triton.cudagraphs):
+        return replace(settings, launcher="cuda_graphs")
+    if patches.get("cpp_wrapper", config.cpp_wrapper):
+        return replace(settings, launcher="cpp_wrapper")
+    return settings
 
 
 def with_torch_modes(settings: Settings) -> Settings:

@@ -3,7 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import DEVICE, Run, assert_matches, check, generated_code, picks, plugged, rand
+from support.harness import (
+    DEVICE,
+    FORCE,
+    Run,
+    assert_matches,
+    check,
+    generated_code,
+    picks,
+    plugged,
+    rand,
+)
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
@@ -158,8 +168,21 @@ def test_scans_have_second_derivatives_and_tangents(combine):
     assert torch.autograd.gradcheck(fn, args, check_forward_ad=True, check_backward_ad=False)
 
 
+def test_a_gather_that_backward_never_reads_saves_nothing():
+    def fn(x, rate, index):
+        gathered = rate.index_add(0, index, rate[index])
+        return gathered, x.index_add(0, index[:3], torch.poisson((rate > 9).float()))
+
+    x, rate = rand(3).requires_grad_(), rand(3)
+    with generated_code() as modules:
+        _, noisy = plugged(fn, options={**FORCE, "fallback_random": True})(x, rate, picks(3, 8))
+    rate.zero_()
+    assert torch.autograd.grad(noisy.sum(), x)[0].tolist() == [1, 1, 1]
+    assert "atomic_rows" in Run([], modules[0]).templates
+
+
 def test_the_gradient_of_bags_is_summed_in_stages():
     def fn(table, ids):
         return F.embedding_bag(ids, table, mode="sum")
 
-    check(fn, rand(2, 3), picks(2, 100, 8), runs="partial_sums", grad=True, options={})
+    check(fn, rand(2, 3), picks(2, 100, 8), runs="sorted_segments", grad=True, options={})

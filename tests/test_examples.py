@@ -35,7 +35,7 @@ def test_routing_fills_each_expert_and_no_more():
     expert, fits, capacity = (variables[name] for name in ("expert", "fits", "capacity"))
     assert torch.equal(expert[fits].bincount(), expert.bincount().clamp(max=capacity))
     assert not fits.all() and variables["error"] < 1e-5
-    assert "counting_histogram" in templates
+    assert "counting_sort" in templates
 
 
 def test_the_recurrence_matches_its_steps():

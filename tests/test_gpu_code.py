@@ -14,6 +14,7 @@ SHARED_BYTES = 232_448
 IS_TRITON_3_6 = version("triton").startswith("3.6.")
 # Later assemblers spill a word or two of their own accord, to fit one more program on a core.
 SPILLS = 0 if IS_TRITON_3_6 else 4
+SORT_SPILLS = 16  # Its registers are capped, so that the card holds all its programs at once.
 # Launches in all, and the kernel that does the work.
 EXPECTED = {
     "odd_add": (1, "flat_tiles"),
@@ -21,8 +22,8 @@ EXPECTED = {
     "dynamic_rows": (1, "row_tiles"),
     "transposed_add": (1, "row_tiles"),
     "concatenated_add": (1, "flat_tiles"),
-    "graph": (10, "sorted_segments"),
-    "dynamic_graph": (10, "sorted_segments"),
+    "graph": (3, "sorted_segments"),
+    "dynamic_graph": (3, "sorted_segments"),
     "narrow_graph": (3, "atomic_rows"),
     "small_scatter": (1, "single_launch"),
     "one_entry": (1, "single_launch"),
@@ -59,7 +60,8 @@ def test_launch_count(compiled, case):
 def test_every_config_fits_the_card_without_spills(compiled, case):
     for name, binaries in compiled[case]["binaries"].items():
         for binary in binaries:
-            assert binary["shared"] <= SHARED_BYTES and binary["spills"] <= SPILLS, (name, binary)
+            spills = SORT_SPILLS if "_sort_" in name else SPILLS
+            assert binary["shared"] <= SHARED_BYTES and binary["spills"] <= spills, (name, binary)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if EXPECTED[case][1] != "single_launch"])
@@ -67,6 +69,18 @@ def test_the_main_kernel_moves_sixteen_bytes_a_thread(compiled, case):
     for binary in main_binaries(compiled, case):
         accesses = binary["accesses"]
         assert "LDG128" in accesses and accesses.keys() & {"STG128", "REDG128"}, binary
+
+
+@pytest.mark.parametrize(("case", "waits"), [("graph", 2), ("repeatable", 3)])
+def test_each_wait_for_other_programs_acquires_their_stores(compiled, case, waits):
+    (sort,), sums = compiled[case]["binaries"].values()
+    assert sort["acquires"] >= waits and all(binary["acquires"] for binary in sums)
+
+
+def test_a_long_repeatable_sum_takes_two_launches_for_each_of_three_digits(compiled):
+    found = compiled["long_repeatable"]
+    assert len(found["launches"]) == 8, found["launches"]
+    assert all(b[0]["acquires"] for name, b in found["binaries"].items() if "upsweep" not in name)
 
 
 def test_kernels_compile_while_the_next_are_written(compiled):

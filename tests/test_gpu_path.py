@@ -33,7 +33,7 @@ def test_export_never_runs_a_scatter_on_made_up_indices(found):
     block = found["tuning_block"]
     assert set(templates(block["launched"])) == {"lookback"}
     calls = templates(re.findall(r"^ +call_(\w+)\(", block["code"], re.M))
-    assert calls.count("counting_scatter") == calls.count("sorted_segments") == 2
+    assert calls.count("counting_sort") == calls.count("sorted_segments") == 2
     assert block["code"].count("loadKernel(") > len(set(calls))
 
 
@@ -46,7 +46,7 @@ def test_the_lazy_cpp_wrapper_calls_our_kernels(found):
 @from_2_12
 def test_each_stream_orders_and_scans_for_itself(found):
     default, first, second = found["streams"]["scatters"]
-    assert not default and first == second and "counting_scatter" in first
+    assert not default and first == second and "counting_sort" in first
     default, first, second = found["streams"]["scans"]
     assert not default and first == second and "column_walk" in first
 

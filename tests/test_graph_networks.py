@@ -36,4 +36,4 @@ def test_a_training_step(kind, options, dtype, tolerance):
     forward, backward = (Run([], module) for module in modules)
     assert "sorted_segments" in forward.templates
     assert {"sorted_segments", "atomic_rows"} & set(backward.templates)
-    assert forward.templates.count("counting_histogram") == 1  # every layer shares it
+    assert forward.templates.count("counting_sort") == 1  # every layer shares it

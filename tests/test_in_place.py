@@ -1,6 +1,7 @@
 """In-place updates round a scatter, on the GPU's path and on the NPU's."""
 
 import pytest
+import torch
 from support.harness import DEVICE, FORCE, assert_matches, check, copies, picks, plugged, rand
 
 TARGETS = {"gpu": (FORCE, "atomic_rows"), "npu": (FORCE | {"addplug.target": "ascend-a2"}, None)}
@@ -51,6 +52,23 @@ def test_an_input_is_overwritten_only_with_its_final_value(fn, target):
     assert template or "addplug.ascend" in run.code
     given = copies(args)
     assert plugged(fn, options=options)(*given).data_ptr() != given[0].data_ptr()
+
+
+def test_an_update_of_a_part_does_not_show_in_its_cat():
+    def fn(x, y, index):
+        part = x.index_add(0, index, y) + y.index_add(0, index.flip(0), x)
+        whole = torch.cat([part, y])
+        return whole, part.index_put((index, index % 5), part[0, 0], True)[index]
+
+    check(fn, picks(9, 32, 5), picks(9, 32, 5), picks(32, 32), runs="atomic_rows")
+
+
+def test_an_update_of_a_cat_does_not_show_in_its_parts():
+    def fn(x, y, index):
+        part = x @ x[:5]
+        return torch.cat([part, y @ y[:5]]).index_add(0, index, y), part.flip(0) @ y[:5]
+
+    check(fn, rand(32, 5), rand(32, 5), picks(64, 32), runs="atomic_rows", slack=9)
 
 
 def test_a_chain_of_updates_still_runs_in_place():

@@ -15,6 +15,7 @@ from support.harness import (
     exact_copies,
     generated_code,
     picks,
+    pinned,
     plugged,
     python,
     rand,
@@ -34,7 +35,7 @@ def run_ours(fn, *args, runs):
     return result
 
 
-@pytest.mark.parametrize(("width", "template"), [(3, "atomic_rows"), (200, "list_partial_sums")])
+@pytest.mark.parametrize(("width", "template"), [(3, "atomic_rows"), (200, "sorted_segments")])
 def test_a_graph_with_hubs(width, template):
     def fn(x, src, dst):
         return torch.zeros_like(x).index_add(0, dst, x[src]).relu()
@@ -44,11 +45,30 @@ def test_a_graph_with_hubs(width, template):
     assert_matches(got, fn(x.double(), src, dst), slack=10)
 
 
+@pytest.mark.parametrize("stable", [False, True])
+@pytest.mark.parametrize("entries", [300_001, 1_500_001])
+def test_sorts_beside_a_busy_stream_and_in_cuda_graphs(entries, stable):
+    def fn(x, src, dst):
+        return torch.zeros_like(x).index_add(0, dst, x[src])
+
+    torch.use_deterministic_algorithms(stable)
+    options = pinned("Segments")
+    runs = plugged(fn, options=options), plugged(fn, options={**options, "triton.cudagraphs": True})
+    x, busy, side = picks(5, 20_000, 40).float(), rand(4096, 4096), torch.cuda.Stream()
+    with generated_code() as modules:
+        for step in range(12):
+            src, dst = picks(20_000, entries), skewed(20_000, entries)
+            dst = dst.sort().values if step % 3 == 2 else dst
+            with torch.cuda.stream(side):
+                for _ in range(step):
+                    busy.sin_()
+            assert all(torch.equal(run(x, src, dst), fn(x, src, dst)) for run in runs)
+    assert all("sorted_segments" in module for module in modules) and len(modules) == 2
+
+
 def test_the_radix_sort_is_stable_over_many_tiles(deterministic):
     index = skewed(70_001, 2_200_003)
-    slots = run_ours(
-        lambda i: ops.fetch_add(i.new_zeros(70_001), i, 1), index, runs="radix_downsweep"
-    )
+    slots = run_ours(lambda i: ops.fetch_add(i.new_zeros(70_001), i, 1), index, runs="radix_lists")
     rows, order = index.sort(stable=True)
     ranks = torch.arange(len(index), device=DEVICE) - torch.searchsorted(rows, rows)
     assert torch.equal(slots[order], ranks)

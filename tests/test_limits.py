@@ -14,7 +14,7 @@ from support.harness import FORCE, check, picks, python, rand
 from support.offline_limits import GROWING
 
 import inductor_addplug
-from inductor_addplug.passes import group_scans
+from inductor_addplug.passes import siblings
 
 offline = pytest.mark.xdist_group("offline_limits")
 # Pipelined loads, and atomics that only an H100 can vectorise.
@@ -61,7 +61,7 @@ def test_ten_times_the_work_takes_no_more_than_its_share(compiled, case):
     usual, larger = compiled[case]
     for cost in (usual, larger):
         assert cost["allocated"] <= 1.5 * cost["operands"]
-    assert larger["launches"] <= usual["launches"] + 8
+    assert larger["launches"] <= usual["launches"] + 2
     assert larger["programs"] < 2**31 // 100
 
 
@@ -71,7 +71,7 @@ def test_grouping_scans_walks_the_graph_once_for_each():
             x = x.cumsum(0).sin()
         return x
 
-    with patch.object(group_scans, "ancestors", wraps=group_scans.ancestors) as walks:
+    with patch.object(siblings, "ancestors", wraps=siblings.ancestors) as walks:
         check(fn, rand(3, 8).double(), runs="column_walk", slack=100)
     assert walks.call_count == 6
 

@@ -78,8 +78,7 @@ def test_a_scatter_reduces_by_several_values(registered, width):
         return index_logsumexp(base, destination, 3 * x[source]).relu()
 
     args = rand(7, width), rand(30, width), picks(30, 5000), skewed(6, 5000)
-    run = check(fn, *args, runs="sorted_segments")
-    assert run.templates.count("partial_sums") == 2
+    check(fn, *args, runs="sorted_segments")
 
 
 def test_a_small_scatter_reduces_by_several_values_in_one_launch(registered):

@@ -11,7 +11,15 @@ from inductor_addplug.hardware.targets import H100, WARP, Gpu
 from inductor_addplug.report import Refusal
 from inductor_addplug.scan.plan import CHUNK_UNIT, plan_scan
 from inductor_addplug.scan.problem import ScanProblem
-from inductor_addplug.scatter.plan import plan_in_place, plan_scatters
+from inductor_addplug.scatter.plan import (
+    Atomics,
+    Count,
+    PrivateReplicas,
+    Segments,
+    SingleLaunch,
+    plan_in_place,
+    plan_scatters,
+)
 from inductor_addplug.scatter.problem import ScatterProblem
 from inductor_addplug.scatter.tiling import atomic_tiles
 from inductor_addplug.settings import Settings
@@ -23,24 +31,56 @@ T4 = Gpu(40, 65_536, 4 * 2**20, (7, 5))
 cards = st.sampled_from([H100, A100, T4, Gpu(24, 101_376, 32 * 2**20, (8, 9))])
 DEFAULT, DETERMINISTIC = Settings(), Settings(deterministic=True)
 modes = st.sampled_from([DEFAULT, DETERMINISTIC])
+SWEEP = range(10_000, 10**6, 2000)
 
 
-def strategies(*problems, gpu=H100):
-    return [plan.strategy for plan in plan_scatters(problems, gpu, DEFAULT)]
+def strategies(*problems, gpu=H100, settings=DEFAULT):
+    return [type(plan) for plan in plan_scatters(problems, gpu, settings)]
 
 
 def test_wide_rows_are_sorted_and_narrow_ones_are_not():
-    assert strategies(ScatterProblem(10**5, 10**6, 256, torch.float32)) == ["segments"]
-    assert strategies(ScatterProblem(10**5, 10**6, 4, torch.float32)) == ["atomics"]
+    assert strategies(ScatterProblem(10**5, 10**6, 256, torch.float32)) == [Segments]
+    assert strategies(ScatterProblem(10**5, 10**6, 4, torch.float32)) == [Atomics]
 
 
 def test_a_count_uses_an_ordering_only_if_there_is_one():
     count = ScatterProblem(10**5, 10**6, 1, torch.float32, counts=True)
-    assert strategies(count) == ["atomics"]
+    assert strategies(count) == [Atomics]
     assert strategies(count, ScatterProblem(10**5, 10**6, 256, torch.float32)) == [
-        "count",
-        "segments",
+        Count,
+        Segments,
     ]
+
+
+def test_a_cheap_launch_makes_a_smaller_sort_worth_while():
+    def fewest_entries(launcher):
+        settings = Settings(launcher=launcher)
+        problems = (ScatterProblem(n // 12, n, 128, torch.float32, gathers=True) for n in SWEEP)
+        return next(p.entries for p in problems if strategies(p, settings=settings) == [Segments])
+
+    assert fewest_entries("cuda_graphs") < fewest_entries("cpp_wrapper") < fewest_entries("python")
+
+
+def test_layers_that_share_a_sort_save_launches_at_any_size():
+    layer = ScatterProblem(3000, 12_000, 64, torch.float32, gathers=True)
+    assert strategies(layer) == [Atomics] and strategies(*[layer] * 6) == [Segments] * 6
+
+
+def test_an_ordering_that_is_there_costs_nothing():
+    layer = ScatterProblem(3000, 12_000, 64, torch.float32)
+    (plan,) = plan_scatters([layer], H100, DEFAULT, has_ordering=True)
+    assert isinstance(plan, Segments)
+
+
+def test_short_batches_take_one_launch_however_many_there_are():
+    tokens = ScatterProblem(50 * 200, 50 * 40, 768, torch.bfloat16, batches=50)
+    assert strategies(tokens) == [SingleLaunch] != strategies(replace(tokens, batches=1))
+
+
+@pytest.mark.parametrize("strategy", [Atomics, Segments, SingleLaunch])
+def test_a_strategy_can_be_pinned(strategy):
+    problem = ScatterProblem(100, 300, 16, torch.float32)
+    assert strategies(problem, settings=Settings(strategy=strategy.__name__)) == [strategy]
 
 
 def test_an_input_is_updated_in_place_unless_the_update_dwarfs_it():
@@ -88,7 +128,7 @@ def test_a_narrow_sum_that_few_entries_contend_for_goes_straight_to_its_result(w
 )
 def test_replicas_are_kept_where_they_pay_or_cost_little(problem):
     (plan,) = plan_scatters([problem], H100, DEFAULT)
-    assert plan.strategy == "atomics" and plan.replicas > 1
+    assert isinstance(plan, Atomics) and plan.replicas > 1
 
 
 def test_a_large_table_is_not_copied_to_tune_its_atomics():
@@ -101,14 +141,14 @@ def test_a_large_table_is_not_copied_to_tune_its_atomics():
 def test_private_replicas_grow_with_the_entries():
     histogram = ScatterProblem(100, 3 * 10**7, 1, torch.float32)
     (plan,) = plan_scatters([histogram], H100, DETERMINISTIC)
-    assert plan.strategy == "private" and histogram.entries <= 1024 * plan.replicas
+    assert isinstance(plan, PrivateReplicas) and histogram.entries <= 1024 * plan.replicas
 
 
 def test_a_small_cache_changes_what_counts_as_cached():
     small_cache = replace(H100, l2_bytes=4 * 2**20)
     table = ScatterProblem(20_000, 10**6, 128, torch.float32)  # It takes 10 MB.
     tiles = [atomic_tiles(table, gpu, 128, True, tune=True) for gpu in (H100, small_cache)]
-    assert [tile["COLUMNS"] for (tile,) in tiles] == [128, 32]
+    assert [tile["COLUMNS"] for tile, *_ in tiles] == [128, 32]
 
     # Four replicas of these accumulators take 18 MB.
     narrow = ScatterProblem(140_000, 3 * 10**6, 8, torch.bfloat16)
@@ -118,8 +158,8 @@ def test_a_small_cache_changes_what_counts_as_cached():
     # Atomics that miss the cache cost more, so the sort wins sooner.
     near_even = ScatterProblem(100_000, 2 * 10**7, 36, torch.float32)
     assert [strategies(near_even, gpu=gpu) for gpu in (H100, small_cache)] == [
-        ["atomics"],
-        ["segments"],
+        [Atomics],
+        [Segments],
     ]
 
 
@@ -152,12 +192,10 @@ def test_scatter_plans_keep_the_guarantees(rows, entries, width, dtype, gpu, mod
     problem = ScatterProblem(rows, entries, width, dtype, fixed_output=fixed)
     (plan,) = plan_scatters([problem], gpu, mode)
     for chosen in filter(None, [plan, plan_in_place(problem, plan, True, gpu, mode)]):
-        assert not (chosen.direct and dtype == torch.bfloat16)
-        assert (chosen.replicas - 1) * rows * width <= 2**23
+        assert not (getattr(chosen, "direct", False) and dtype == torch.bfloat16)
+        assert (getattr(chosen, "replicas", 1) - 1) * rows * width <= 2**23
         if mode.deterministic:
-            assert chosen.strategy in ("private", "single_launch") or (
-                chosen.stable and not chosen.tune
-            )
+            assert not isinstance(chosen, Atomics) and not getattr(chosen, "tune", False)
 
 
 @seeded

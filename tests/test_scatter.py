@@ -12,13 +12,13 @@ from support.harness import (
     compare,
     compilations,
     picks,
+    pinned,
     plugged,
     rand,
     skewed,
     with_card,
 )
 
-from inductor_addplug import ops
 from inductor_addplug.scatter import tiling
 
 WIDE, NARROW = 128, 3
@@ -76,9 +76,10 @@ def test_one_graph_serves_every_index_pattern(width, template):
 
 @pytest.mark.parametrize("width", [1, 2, 5, 40, 130, 300])
 def test_widths(width):
-    check(
-        propagate, *graph(23, 200, width), runs="sorted_segments" if width > 99 else "atomic_rows"
+    strategy, template = (
+        ("Segments", "sorted_segments") if width > 99 else ("Atomics", "atomic_rows")
     )
+    check(propagate, *graph(23, 200, width), runs=template, options=pinned(strategy))
 
 
 @pytest.mark.parametrize(("width", "template"), STRATEGIES)
@@ -151,9 +152,9 @@ def test_layers_share_an_ordering_and_its_gathered_edges():
         return x
 
     run = check(fn, rand(23, WIDE), picks(23, 2, 200), rand(200), runs="sorted_segments")
-    assert run.templates.count("counting_histogram") == 1
+    assert run.templates.count("counting_sort") == 1
     assert run.templates.count("sorted_segments") == 3
-    assert len(run.kernels) - len(run.templates) == 2  # the zeroed counters, and the edges
+    assert len(run.kernels) - len(run.templates) == 1  # It zeroes the counters.
 
 
 def test_different_rows_of_one_index_tensor_do_not_share():
@@ -161,7 +162,7 @@ def test_different_rows_of_one_index_tensor_do_not_share():
         return x.index_add(0, edges[0], rows), x.index_add(0, edges[1], rows)
 
     run = check(fn, rand(9, WIDE), picks(9, 2, 50), rand(50, WIDE), runs="sorted_segments")
-    assert run.templates.count("counting_histogram") == 2
+    assert run.templates.count("counting_sort") == 2
 
 
 def test_a_sum_and_its_count_take_one_pass():
@@ -170,7 +171,7 @@ def test_a_sum_and_its_count_take_one_pass():
         return x.new_zeros(7, WIDE).index_add(0, batch, x) / count.clamp(min=1)[:, None]
 
     run = check(fn, rand(90, WIDE), picks(6, 90), runs="sorted_segments")
-    assert run.templates.count("counting_histogram") == 1
+    assert run.templates.count("counting_sort") == 1
     assert "atomic_rows" not in run.templates
 
 
@@ -178,7 +179,7 @@ def test_an_ordering_that_is_only_counted():
     def fn(base, index):
         return base.index_add(0, index, base.new_full((90, WIDE), 0.5))
 
-    run = check(fn, rand(7, WIDE), picks(6, 90), runs="counting_offsets")
+    run = check(fn, rand(7, WIDE), picks(6, 90), runs="counting_sort")
     assert "sorted_segments" not in run.templates
 
 
@@ -196,7 +197,7 @@ def test_a_source_that_branches_is_not_hoisted():
     ("width", "dtype"),
     [(1, torch.float32), (3, torch.float32), (5, torch.float32), (10, torch.int16)],
 )
-def test_each_tile_of_naratomic_rows(monkeypatch, tile, width, dtype):
+def test_each_tile_of_narrow_atomics(monkeypatch, tile, width, dtype):
     def fn(table, src, dst):
         return torch.zeros_like(table).index_add(0, dst, table[src])
 
@@ -204,7 +205,9 @@ def test_each_tile_of_naratomic_rows(monkeypatch, tile, width, dtype):
     args = rand(150, width, dtype=dtype), picks(150, 333), skewed(150, 333).sort().values
     uncached = {**FORCE, "fx_graph_cache": False}  # its key lacks the tile
     run = check(fn, *args, runs="atomic_rows", options=uncached)
-    is_short = re.search(r"'ENTRIES': (32|64), 'COLUMNS': \d+, 'num_warps': 1,", run.code)
+    is_short = re.search(
+        r"'ENTRIES': (32|64), 'COLUMNS': \d+, 'IN_THREAD': 0, 'num_warps': 1,", run.code
+    )
     assert bool(is_short) == (tile == 1)
 
 
@@ -274,28 +277,8 @@ def test_in_place_through_a_transposed_view():
 def test_deterministic(deterministic, rows, entries, width, template):
     args = rand(rows, width), skewed(rows, entries), rand(entries, width)
     run = check(add_rows, *args, runs=template)
-    assert not {"atomic_rows", "counting_histogram"} & set(run.templates)
+    assert not {"atomic_rows", "counting_sort"} & set(run.templates)
     assert all(torch.equal(plugged(add_rows)(*args).cpu(), run.outputs[0].cpu()) for _ in range(3))
-
-
-@pytest.mark.parametrize("rows", [256, 257, 65_536, 65_537])
-def test_sort_keys_tell_the_last_row_from_the_first(deterministic, rows):
-    index = torch.tensor([rows - 1, 0, rows // 2, rows - 1], device=DEVICE)
-    options = {"addplug.force": False}
-    args = rand(rows, 64), index.repeat(160), rand(640, 64)
-    check(update_rows, *args, runs="sort_keys", options=options)
-
-
-@pytest.mark.parametrize(
-    ("rows", "entries"), [(1, 5), (2, 256), (256, 513), (257, 700), (2**16 + 1, 600)]
-)
-def test_the_radix_sort_is_stable(deterministic, rows, entries):
-    def slots(index):
-        return ops.fetch_add(index.new_zeros(rows), index, 1)
-
-    index = torch.cat([picks(rows, entries // 2), skewed(rows, entries - entries // 2)])
-    index[[0, -1]] = rows - 1
-    check(slots, index, runs="radix_downsweep")
 
 
 def test_a_count_into_one_row(deterministic):
@@ -345,16 +328,11 @@ def test_a_small_scatter_takes_one_launch(width, dtype):
     assert len(check(fn, *args, runs="single_launch", options={}).kernels) == 1
 
 
-@with_card(listed_partial_sums=0)
-def test_partial_sums_are_listed_where_they_are_many():
-    check(add_rows, rand(7, WIDE), skewed(7, 700), rand(700, WIDE), runs="list_partial_sums")
-
-
 @with_card(sparse_cells=0)
 def test_a_copy_of_a_large_table_is_updated_only_where_it_is_hit():
     table, rows = rand(500, 24, dtype=torch.bfloat16), rand(20, 24, dtype=torch.bfloat16)
     run = check(add_rows, table, skewed(500, 20), rows, runs="sorted_segments")
-    assert "radix_downsweep" in run.templates
+    assert "radix_sort" in run.templates
 
 
 def test_more_programs_than_a_grid_holds():

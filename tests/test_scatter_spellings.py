@@ -213,7 +213,7 @@ def test_embedding_bag_backward(template, options):
             not in check(
                 fn,
                 *args,
-                runs="counting_scatter" if template == "atomic_rows" else "radix_downsweep",
+                runs="counting_sort" if template == "atomic_rows" else "radix_sort",
                 grad=True,
             ).templates
         )

@@ -21,7 +21,8 @@ def test_a_switch(monkeypatch, text, is_on):
     monkeypatch.setenv("ADDPLUG_FORCE", text)
     autoload()
     assert (torch._TorchCompileInductorWrapper is not stock) == is_on
-    assert read_settings({}) == read_settings({"addplug.force": text}) == Settings(force=is_on)
+    forced = Settings(takes_all=is_on, as_if_large=is_on)
+    assert read_settings({}) == read_settings({"addplug.force": text}) == forced
 
 
 @pytest.mark.parametrize(

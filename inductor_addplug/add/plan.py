@@ -26,7 +26,7 @@ class AddPlan:
 def plan_add(problem: AddProblem, gpu: Gpu, settings: Settings) -> AddPlan | Refusal:
     costs, elements, width = gpu.costs, math.prod(problem.extents), problem.extents[-1]
     tune = elements >= costs.small_add_elements
-    if not tune and not settings.force:
+    if not tune and not settings.takes_all:
         return Refusal("it is too small to gain")
     moving = [operand for operand in problem.operands if any(operand.strides)] or problem.operands
     full = [operand for operand in moving if all(operand.strides) or operand.gathered] or moving

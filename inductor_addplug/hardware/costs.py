@@ -9,15 +9,24 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Costs:
-    # Times, in microseconds on an H200. They only rank strategies, so their ratios matter.
-    launch: float = 5.0  # This includes the host's share.
-    byte: float = 1 / 4e6
+    # Times, in microseconds. They only rank strategies, so their ratios matter.
+    # `benchmarks/calibrate.py` measures them.
+    # A launch with the buffer that it fills, by who makes it.
+    python_launch: float = 12.0
+    cpp_wrapper_launch: float = 4.0
+    cuda_graphs_launch: float = 1.5
+    byte: float = 1 / 2.9e6
+    gathered_byte: float = 1 / 5e6
     atomic_entry: float = 8e-6
-    atomic_sector: float = 15e-6  # One request carries up to 32 bytes.
-    cached_atomic_sector: float = 12.5e-6
-    segment_entry: float = 20e-6
-    sort_entry: float = 43e-6
-    sort_launches: int = 5
+    atomic_sector: float = 26e-6  # One request carries up to 32 bytes.
+    cached_atomic_sector: float = 18e-6
+    segment_entry: float = 30e-6
+    sort_entry: float = 50e-6
+    sorted_entry: float = 10e-6
+    radix_entry: float = 50e-6
+    sort_latency: float = 10.0  # Its phases wait for one another.
+    radix_latency: float = 30.0
+    single_launch_program: float = 1e-3
 
     # So much of the L2 cache keeps a table while other data streams past.
     cached_percent: int = 44
@@ -28,10 +37,9 @@ class Costs:
     gapped_row: int = 64  # A shorter row gains nothing from a tile that follows it.
     tiled_row: int = 16  # A shorter row would leave most of a tile of rows unused.
 
-    # Scatters in one launch. Each program reads every entry's index.
+    # Scatters in one launch. Each row reads the index of every entry of its batch.
     single_launch_entries: int = 512
-    single_launch_programs: int = 512
-    # Tuning, hoisting, merging of runs and our radix sort pay only from this many entries on.
+    # Tuning, hoisting and merging of runs pay only from this many entries on.
     large_scatter_entries: int = 2**15
 
     # Scatters by atomics. A replica is a copy of the accumulator, which spreads contention.
@@ -45,6 +53,8 @@ class Costs:
     sectors_that_hide_a_launch: int = 6 * 2**20
     entries_that_repay_a_layout: int = 2**20
     entries_per_row_that_repay_padding: int = 32
+    few_rows: int = 128  # Up to so many, a tile sums each row's entries before its atomics.
+    siblings_in_a_launch: int = 16  # Each adds its own code to the kernel.
 
     # Repeatable histograms, in which each thread has a private replica.
     private_cells: int = 2**22
@@ -58,9 +68,9 @@ class Costs:
     sparse_cells_in_place: int = 2**22
     sparse_rows_per_entry_in_place: int = 4
 
-    # Sorted segments. Each level of partial sums is used from so many entries on.
-    partial_sum_levels: tuple[tuple[int, int], ...] = ((64, 32), (4096, 64))  # entries, fan-in
-    listed_partial_sums: int = 2**15  # A program for each would cost more than two launches.
+    # Sorts, and sums over what is sorted.
+    counting_programs_per_sm: int = 4
+    radix_programs_per_sm: int = 12
     sort_counters: int = 2**12  # Few rows get replicas of their counters, up to about this many.
     long_radix_sort_entries: int = 2**19
     bag_elements: int = 2**24  # ATen's `embedding_bag` takes one launch, and ours two or more.

@@ -13,6 +13,7 @@ from .costs import Costs
 
 DEVICE_TYPES = ("cuda", "npu")  # those that have kernels
 WARP = 32
+REGISTERS_PER_SM = 2**16
 VECTOR_BYTES = 16  # the widest access of one thread
 SECTOR_BYTES = 32  # the least that memory moves
 LINE_BYTES = 128  # one line of the cache

@@ -46,10 +46,30 @@ class LaunchBuffer(ir.TemplateBuffer):
         ]
         self.results = self.stored[: len(launch.results)]
         self.arrays = dict(zip(launch.arrays, self.stored[len(launch.results) :], strict=True))
+        updated = {pointer.tensor.get_name(): pointer.tensor for pointer in launch.updates.values()}
         self.updates = [
-            ir.MutationOutput(ir.NoneLayout(device=device), pointer.tensor, self)
-            for pointer in launch.updates.values()
+            ir.MutationOutput(ir.NoneLayout(device=device), tensor, self)
+            for tensor in updated.values()
         ]
+
+    def postpone_as(self, launch: Launch) -> bool:
+        """Becomes a launch with more arrays, at the graph's present end, if that is safe."""
+        operations, own = V.graph.operations, {out.get_name() for out in self.get_outputs()}
+        position = next(n for n, operation in enumerate(operations) if operation is self)
+        reads = (name for producer in launch.all_producers for name in producer.reads)
+        if own.intersection(reads) or any(
+            own.intersection(later.get_read_names())
+            or any(output.get_mutation_names() for output in later.get_outputs())
+            for later in operations[position + 1 :]
+        ):
+            return False
+        for name in launch.arrays:
+            if name not in self.arrays:
+                self.arrays[name] = _FurtherOutput(launch.arrays[name], self)
+                self.stored.append(self.arrays[name])
+        self.launch = launch
+        operations.append(operations.pop(position))
+        return True
 
     def get_outputs(self) -> list[ir.Buffer]:
         return [*(self.stored or [self]), *self.updates]

@@ -8,7 +8,9 @@ import torch
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen import triton_utils
 from torch._inductor.codegen.common import ArgName, ConstexprArg
+from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.triton_utils import config_of, equal_1_arg_indices, signature_to_meta
+from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.utils import IndentedBuffer, get_kernel_metadata, triton_type
 from torch._inductor.virtualized import V
@@ -108,6 +110,8 @@ class KernelWriter:
 
     def _define_and_call(self, helpers: list[str], body: IndentedBuffer) -> None:
         wrapper = V.graph.wrapper_code
+        # In terms of the kernel's own parameters, so that only the chosen one is ever worked out.
+        self.grids = [self.kernel.rename_indexing(grid) for grid in self.grids]
         parameters, arguments, signature, types = self.kernel.args.python_argdefs()
         constants = [name for name in self.configs[0] if name != "num_warps"]
         parameters += [ArgName(name, is_constexpr=True) for name in constants]
@@ -169,13 +173,12 @@ class KernelWriter:
             )
             if inductor_meta["asserts_need_real_inputs"]:
                 keep_out_of_tuning_block(name, Tuner.save_first_config)
-        grids = [grid for grid in self.grids if not grid.is_number]
         wrapper.write_triton_header_once()
         wrapper.generate_kernel_call(
             wrapper.src_to_kernel[anonymous],
-            [*arguments, *grids],
+            arguments,
             triton=True,
-            arg_types=[*types, *map(type, grids)],
+            arg_types=types,
             triton_meta=triton_meta,
             inductor_meta=inductor_meta,
         )
@@ -190,19 +193,19 @@ class KernelWriter:
         return len(self.configs) == 1 or follows_indices or "device_assert" in body.getvalue()
 
     def _inductor_meta(self) -> dict[str, Any]:
-        grids = [str(grid) if grid.is_number else f"_grid_{i}" for i, grid in enumerate(self.grids)]
+        printers = {"python": pexpr, "python_slow": pexpr, "cpp": cexpr}
         return {
             **self.kernel.inductor_meta_common(),
             "assert_indirect_indexing": True,  # A bad index is an error, whatever else is set.
+            "most_registers": self.launch.most_registers,
             "grid_type": "PrecomputedGrid",
             "precomputed_grids": [
                 {
                     "config": config,
-                    **{language: [grid, "1", "1"] for language in ("python", "python_slow", "cpp")},
+                    **{language: [show(grid), "1", "1"] for language, show in printers.items()},
                 }
-                for config, grid in zip(self.configs, grids, strict=True)
+                for config, grid in zip(self.configs, self.grids, strict=True)
             ],
-            "extra_launcher_args": [grid for grid in grids if grid.startswith("_")],
             # Tuning runs the kernel many times, on copies of these.
             "mutated_arg_names": self._arguments(
                 [*self._updated(starts_zeroed=False), *self.kernel.mutations]

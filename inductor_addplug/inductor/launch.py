@@ -102,6 +102,7 @@ class Launch:
     # When the cache should let go of what is loaded from a buffer, and of what is stored.
     load_eviction: Callable[[str], Eviction | None] = lambda name: None
     store_eviction: Eviction | None = None
+    most_registers: int | None = None  # of a thread, where the grid should be resident at once
 
     @property
     def all_producers(self) -> list[Producer]:

@@ -5,6 +5,8 @@ Besides the launch's sizes, functions, arrays and options, a template may use:
     {{ name(i="i_ok", j=None) }}          a producer's value at tensors `i` and `j`, each with its
                                           mask; or, for an update, the address there
     {{ consume(["y"], i="i_ok") }}        hands one value for each result to the consumers
+    {{ together([a, b]) }}                several producers' values, whose loads overlap
+    updates["name"]                       an update, where the template works out its name
     INDEX                                 the integer type of coordinates
 """
 
@@ -25,6 +27,7 @@ from torch.utils._pytree import tree_map
 
 from .kernel import InliningKernel, conjunction
 from .launch import Launch, Pointer, Producer, Space
+from .overlap import overlap_loads
 from .sizes import product, regroup
 
 _ROOT = Path(__file__).parents[1] / "templates"
@@ -33,6 +36,7 @@ _TEMPLATES = jinja2.Environment(
         [_ROOT / name for name in ("", "add", "scan", "scatter", "sort")]
     ),
     undefined=jinja2.StrictUndefined,
+    extensions=["jinja2.ext.do"],
     trim_blocks=True,
     lstrip_blocks=True,
 )
@@ -72,12 +76,13 @@ class Renderer:
         self.stores = IndentedBuffer()
 
     def render(self) -> str:
-        calls: dict[str, Any] = {"consume": self.consume}
+        calls: dict[str, Any] = {"consume": self.consume, "together": self.together}
         calls |= tree_map(
             lambda one: functools.partial(self.produce, one), dict(self.launch.producers)
         )
-        for name, pointer in self.launch.updates.items():
-            calls[name] = functools.partial(self.locate, pointer)
+        pointers = self.launch.updates.items()
+        updates = {name: functools.partial(self.locate, pointer) for name, pointer in pointers}
+        calls |= {**updates, "updates": updates}
         template = _TEMPLATES.get_template(f"{self.launch.template}.py.jinja")
         code = []
         for line in template.render(**calls, **self.launch.options).splitlines():
@@ -94,6 +99,12 @@ class Renderer:
         if len(coordinates) == 1:  # It may serve as an address, even where it is one value.
             text = f"tl.broadcast_to({text}, {next(iter(coordinates))}.shape)"
         return self._mark(lines) + text
+
+    def together(self, values: Sequence[str]) -> str:
+        texts = (self.snippets[int(number)] for value in values for number in _MARK.findall(value))
+        lines = IndentedBuffer()
+        lines.writelines(overlap_loads("".join(texts)))
+        return self._mark(lines) + "".join(f"{_MARK.sub('', value)}, " for value in values)
 
     def locate(self, pointer: Pointer, /, **coordinates: str | None) -> str:
         base = self.kernel.args.output(pointer.tensor.get_name())

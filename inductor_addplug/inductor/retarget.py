@@ -38,15 +38,25 @@ def left_to_aten(node: Node) -> Refusal | None:
     return None
 
 
-def retarget(node: Node, lower: Lowering, lower_in_place: Lowering | None = None) -> None:
-    """`lower_in_place` is used if Inductor proves that the first argument may be overwritten."""
+def retarget(
+    node: Node,
+    lower: Lowering,
+    lower_in_place: Lowering | None = None,
+    ordering: Node | None = None,
+) -> None:
+    """`lower_in_place` is used if Inductor proves that the first argument may be overwritten.
+
+    An `ordering` becomes one more argument of the node.
+    """
+    if ordering:
+        node.update_kwarg("ordering", ordering)
     node.meta["addplug"] = tree_leaves((node.args, node.kwargs)), (lower, lower_in_place)
     node.target = _stand_in(node.target, "either" if lower_in_place else "functional")
 
 
 @functools.cache
 def _stand_in(op: Any, kind: Literal["functional", "either", "in_place"]) -> Callable[..., Any]:
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
+    def stand_in(*args: Any, ordering: Any = None, **kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
     def lower(*args: Any, **kwargs: Any) -> Any:

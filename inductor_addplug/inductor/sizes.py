@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
+import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from ..graph.shapes import UNKNOWN_SIZE, bounded_symbols
+from ..graph.shapes import UNKNOWN_SIZE, bounded_symbols, is_below
 
 Expr = Any  # an int or a sympy expression
 MixedRadixIndex = list[tuple[Expr, Expr]]  # (coordinate, extent) pairs, the slowest first
@@ -44,6 +45,20 @@ def assert_equal(size: Any, wanted: Any, message: str) -> None:
 
 def fits_int32(sizes: Iterable[Expr]) -> bool:
     return all(guard_or_false(sympy.Le(size, _INT32_REACH)) for size in dict.fromkeys(sizes))
+
+
+def index_type(sizes: Iterable[Any]) -> torch.dtype:
+    """The type that holds these sizes of fake tensors. It serves passes, which have no IR yet."""
+
+    def fits(size: Any) -> bool:
+        # Nothing would check a guard in an exported model, or one made after Dynamo has its own.
+        if isinstance(size, torch.SymInt) and (
+            V.aot_compilation is True or size.node.shape_env.frozen
+        ):
+            return statically_known_true(size < _INT32_REACH)
+        return is_below(size, _INT32_REACH)
+
+    return torch.int32 if all(map(fits, sizes)) else torch.int64
 
 
 def product(sizes: Iterable[Expr]) -> sympy.Expr:

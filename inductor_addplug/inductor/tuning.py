@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch._C import _len_torch_dispatch_stack
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch.autograd import profiler
 
 from ..hardware.binaries import compile_binary
 from ..hardware.timing import time_calls
@@ -17,8 +19,27 @@ _HOST_LEAD_MS = 0.5
 
 
 class Tuner(CachingAutotuner):
+    _settled: Any = None  # the launcher, once it is chosen and saved
+
+    def run(self, *args: Any, stream: Any, **kwargs: Any) -> Any:
+        """Stock's dispatch costs a quarter of a launch. Only those who watch launches need it."""
+        is_watched = profiler._is_profiler_enabled or _len_torch_dispatch_stack()
+        if self._settled is not None and not is_watched and not kwargs:
+            return self._settled(*args, stream=stream)
+        result = super().run(*args, stream=stream, **kwargs)
+        is_dumped = self.dump_launch_params or self.dump_launch_tensors
+        # Newer releases have a short cut of their own.
+        if len(self.launchers) == 1 and not is_dumped and not hasattr(self, "_cached_launcher"):
+            self._settled = self.launchers[0]
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_settled": None}
+
     def _create_compile_options(self, config: Any, meta: dict[str, Any]) -> dict[str, Any]:
-        return lane_overflow.corrected(self.fn, meta, super()._create_compile_options(config, meta))
+        options = super()._create_compile_options(config, meta)
+        options["maxnreg"] = self.inductor_meta["most_registers"]
+        return lane_overflow.corrected(self.fn, meta, options)
 
     def _precompile_worker(self) -> None:
         """Stock compiles configs in turn. It then finds them cached, or meets their errors."""

@@ -40,9 +40,9 @@ def claim(node: Node, chip: Ascend, settings: Settings) -> Refusal | None:
         return Refusal("it may be fused into a matrix product")
     if is_empty(result.shape):
         return Refusal("it is empty")
-    if not settings.force and numel_hint(result.shape) < _FEWEST_ELEMENTS:
+    if not settings.takes_all and numel_hint(result.shape) < _FEWEST_ELEMENTS:
         return Refusal("it is too small to gain")
-    if not settings.force and _leaves_work(group, around):
+    if not settings.takes_all and _leaves_work(group, around):
         return Refusal("it is fused with a neighbour that our kernel would leave out")
     spec = KernelSpec("add_tiles", chip, group.storing(Code("value")))
     group.commit(spec, result.shape, "its tiles are sized from the Unified Buffer")

@@ -38,7 +38,7 @@ def claim(site: ScatterSite, chip: Ascend, settings: Settings) -> Refusal | None
     width = numel_hint(site.shape[axis] for axis in site.column_axes)
     # Decomposed, `index_add` would accept a negative index.
     stock_is_wrong = dtype in _HALVES or is_ordered or came_from(node, "index_add") or site.fetches
-    if width * dtype.itemsize < ROW_BYTES and not (stock_is_wrong or settings.force):
+    if width * dtype.itemsize < ROW_BYTES and not (stock_is_wrong or settings.takes_all):
         return Refusal("its rows are narrower than the 32 bytes that the chip moves at once")
     if site.fetches:
         template, reason = "serial_fetch_add", "the entries of a row must run in turn"

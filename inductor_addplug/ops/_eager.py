@@ -19,6 +19,7 @@ from .. import library
 from ..backend import addplug
 from ..hardware.targets import DEVICE_TYPES
 
+# One compilation serves calls of every size, so it is planned as for a large one.
 _OPTIONS = {"addplug.force": True, "addplug.disable": ""}
 # While one thread traces, torch refuses to run compiled functions in any other.
 _LOCK = threading.RLock()

@@ -26,7 +26,8 @@ def recompute_gathers(scatters: Sequence[Node]) -> None:
     """Saves tables and indices in place of the rows that were gathered, and saves no zeros."""
     copies: dict[Node, Node] = {}
     for gather in fused_gathers(scatters):
-        if in_backward(gather) or "recompute" in gather.meta:
+        # A mark makes the partitioner save the operands, even if backward has no use for them.
+        if in_backward(gather) or "recompute" in gather.meta or not is_read_by_backward(gather):
             continue
         is_repeated = is_expanding(gather) and all(
             is_pointwise(user) or user in scatters or user.target is aten.sum.dim_IntList
@@ -34,8 +35,7 @@ def recompute_gathers(scatters: Sequence[Node]) -> None:
         )
         if is_repeated:
             gather.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
-        if is_read_by_backward(gather):
-            _protect_operands(gather, copies)
+        _protect_operands(gather, copies)
     for base in (viewed(scatter.args[0]) for scatter in scatters):
         if base.target is aten.full.default:
             base.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)

@@ -1,7 +1,6 @@
 """From a graph's scan sites to plans, and from each plan to IR."""
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -18,8 +17,8 @@ from ..inductor.retarget import Lowered, retarget
 from ..monoids import Monoid
 from ..passes.closures import simplify_function
 from ..passes.exclusive_scans import absorb_shifts
-from ..passes.group_scans import group_scans
 from ..passes.scan_arguments import spell_out_direction, spell_out_lag
+from ..passes.siblings import group_siblings, merge_nodes
 from ..report import Refusal
 from ..settings import Settings
 from ..sites.scan import ScanSite, read
@@ -39,6 +38,8 @@ def claim(sites: Sequence[ScanSite], gpu: Gpu, settings: Settings) -> None:
         return plan_scan(problem_of(group), gpu, settings)
 
     def fits(group: Sequence[ScanSite]) -> bool:
+        if group[-1].geometry != group[0].geometry:
+            return False
         is_light = problem_of(group).words <= gpu.costs.shared_scan_words
         return is_light and isinstance(plan_of(group), ScanPlan)
 
@@ -56,7 +57,7 @@ def claim(sites: Sequence[ScanSite], gpu: Gpu, settings: Settings) -> None:
             _retarget([site], _leave_to_stock)
         else:
             taken.append(site)
-    for group in group_scans(taken, fits):
+    for group in group_siblings(taken, fits):
         plan = plan_of(group)
         assert isinstance(plan, ScanPlan)
         _retarget(group, functools.partial(launch_scan, plan))
@@ -96,16 +97,8 @@ def _retarget(sites: Sequence[ScanSite], build: Build) -> None:
     if len(sites) == 1:
         retarget(sites[0].node, lambda lowered: lower(lowered)[0])
         return
-    # Inductor sorts the graph after our pass, which moves this node below all its inputs.
-    graph = sites[0].node.graph
-    with graph.inserting_before(sites[0].node):
-        shared = graph.call_function(
-            _together, tuple((s.node.target, s.node.args, s.node.kwargs) for s in sites)
-        )
-    shared.meta = sites[0].node.meta | {"val": [value(site.node) for site in sites]}
-    retarget(shared, lower)
-    for number, site in enumerate(sites):
-        site.node.target, site.node.args, site.node.kwargs = operator.getitem, (shared, number), {}
+    calls = tuple((site.node.target, site.node.args, site.node.kwargs) for site in sites)
+    retarget(merge_nodes([site.node for site in sites], _together, calls), lower)
 
 
 def _copy(sites: Sequence[ScanSite], _: Monoid, inputs: Sequence[ScanInput]) -> list[ir.TensorBox]:

@@ -45,7 +45,7 @@ def plan_scan(problem: ScanProblem, gpu: Gpu, settings: Settings) -> ScanPlan | 
     is_narrow = problem.lanes * problem.itemsize < SECTOR_BYTES
     along_rows |= is_narrow and shortest < problem.length <= longest
     must_repeat = settings.deterministic and problem.order_sensitive
-    if not (settings.force or must_repeat) and (refusal := _refusal(problem, gpu, along_rows)):
+    if not (settings.takes_all or must_repeat) and (refusal := _refusal(problem, gpu, along_rows)):
         return refusal
     # The tile decides how the sum is grouped, so where bits must repeat it is not left to a race.
     tune = problem.elements >= gpu.costs.tuned_scan_elements and not must_repeat

@@ -6,8 +6,9 @@ and every layer that uses the same edges shares them. So it is with a factor for
 head of columns, such as an attention weight.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import sympy
@@ -21,11 +22,17 @@ from ..inductor.buffers import pointwise, reader, stored
 from ..inductor.launch import freeze_reads
 from ..inductor.sizes import Expr, fits_int32
 from .heads import Heads
+from .operands import Load
 
 _AXES = sympy.symbols("hoisted_entry hoisted_head hoisted_column", integer=True, nonnegative=True)
 _ENTRY, _HEAD, _COLUMN = _AXES
+_WORD_TYPES = torch.int32, torch.float32
 # These have side effects, branches or several results, which steps do not model.
 _OPAQUE = ("masked", "check_bounds", "device_assert_async", "frexp", "bucketize")
+
+# It has the sort's own launch store some values of each entry. It returns their loaders by
+# position, or none if it is too late for that.
+Carry = Callable[[Sequence[tuple[Load, torch.dtype]]], list[Load]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,16 +52,28 @@ class _OpaqueError(Exception):
 class Hoister(DefaultHandler):
     """Traces the messages of one ordering. Equal computations become the same step."""
 
-    def __init__(self, entry_at: Callable[[Expr], Expr] = lambda position: position) -> None:
-        self.entry_at = entry_at
+    def __init__(
+        self,
+        entry_at: Callable[[Expr], Expr] = lambda position: position,
+        carry: Carry | None = None,
+    ) -> None:
+        self.entry_at, self.carry = entry_at, carry
         self.steps: dict[Hashable, _Step] = {}
         self.gathers: dict[sympy.Symbol, _Step] = {}
         self.arrays: dict[tuple[_Step, Expr], Callable[..., Any]] = {}
 
     def hoist(
-        self, load: Callable[[Expr, Expr], Any], entries: Expr, heads: Heads, device: torch.device
+        self,
+        load: Callable[[Expr, Expr], Any],
+        entries: Expr,
+        heads: Heads,
+        device: torch.device,
+        may_launch: bool = True,
     ) -> Callable[[Expr, Expr, Expr], Any] | None:
-        """The message by position, head and column in it, or None if it gathers no rows."""
+        """The message by position, head and column in it, or None if no gather is hoisted.
+
+        Without `may_launch`, only what the sort carries or has carried is hoisted.
+        """
         freeze_reads(load, [entries, heads.count * heads.width])
         try:
             with V.set_ops_handler(self):
@@ -64,12 +83,16 @@ class Hoister(DefaultHandler):
         frontier = self._frontier(root)
         if not any(step.op == "indirect_indexing" for step in frontier):
             return None
+        self._carry([step for step in frontier if _HEAD not in step.axes or heads.count == 1])
         arrays = {}
         for step in frontier:
             count = heads.count if _HEAD in step.axes else 1
-            if (step, count) not in self.arrays:
-                self.arrays[step, count] = reader(self._store(step, [entries, count], device))
-            arrays[step] = self.arrays[step, count]
+            if may_launch and (step, count) not in self.arrays:
+                self.arrays[step, count] = self._store(step, [entries, count], device)
+            if (step, count) in self.arrays:
+                arrays[step] = self.arrays[step, count]
+        if not arrays:
+            return None
 
         def message(position: Expr, head: Expr, column: Expr) -> Any:
             known = {
@@ -120,15 +143,39 @@ class Hoister(DefaultHandler):
                 seen |= dict.fromkeys(step.inputs)
         return [step for step in seen if _ENTRY in step.axes and _COLUMN not in step.axes]
 
+    def _carry(self, steps: list[_Step]) -> None:
+        """Two words travel as one value, since each scattered store is a request of its own."""
+        words = [step for step in steps if _stored_type(step) in _WORD_TYPES]
+        pairs = list(zip(words[::2], words[1::2], strict=False))
+        groups = [*pairs, *((step,) for step in steps if not any(step in p for p in pairs))]
+        types = [[_stored_type(step) for step in group] for group in groups]
+
+        def packed(group: Sequence[_Step], entry: Expr) -> Any:
+            values = [self._value(s, None, {_ENTRY: entry, _HEAD: sympy.S.Zero}) for s in group]
+            return _pack(values, list(map(_stored_type, group)))
+
+        def unpacked(read: Load, dtypes: Any, number: int, position: Expr, _: Expr) -> Any:
+            return _unpack(read(position), dtypes, number)
+
+        loads = [
+            (partial(packed, group), torch.int64 if dtypes[1:] else dtypes[0])
+            for group, dtypes in zip(groups, types, strict=True)
+        ]
+        readers = self.carry(loads) if self.carry and loads else []
+        for group, dtypes, read in zip(groups, types, readers, strict=False):
+            for number, step in enumerate(group):
+                self.arrays[step, 1] = partial(unpacked, read, dtypes, number)
+
     def _store(self, step: _Step, extents: list[Expr], device: torch.device) -> Any:
-        is_gather = step.op == "indirect_indexing"
-        dtype = torch.int32 if is_gather and fits_int32([step.args[1]]) else step.dtype
-
         def load(position: Expr, head: Expr) -> Any:
-            value = self._emit(step, position, {_HEAD: head}, {})
-            return ops.index_expr(value, dtype) if is_gather else value
+            return self._value(step, position, {_HEAD: head})
 
-        return stored(pointwise(load, extents, dtype, device))
+        return reader(stored(pointwise(load, extents, _stored_type(step), device)))
+
+    def _value(self, step: _Step, position: Expr, places: dict[Any, Expr]) -> Any:
+        value = self._emit(step, position, places, {})
+        is_gather = step.op == "indirect_indexing"
+        return ops.index_expr(value, _stored_type(step)) if is_gather else value
 
     def _emit(
         self, root: _Step, position: Expr, places: dict[Any, Expr], known: dict[_Step, Any]
@@ -151,6 +198,31 @@ class Hoister(DefaultHandler):
             return known[arg]
 
         return run(root)
+
+
+def _stored_type(step: _Step) -> torch.dtype:
+    is_narrow = step.op == "indirect_indexing" and fits_int32([step.args[1]])
+    return torch.int32 if is_narrow else step.dtype
+
+
+def _pack(values: Sequence[Any], dtypes: Sequence[torch.dtype]) -> Any:
+    if len(values) == 1:
+        return values[0]
+    low, high = (
+        ops.to_dtype(
+            ops.to_dtype_bitcast(ops.to_dtype(value, dtype), torch.int32, dtype), torch.int64
+        )
+        for value, dtype in zip(values, dtypes, strict=True)
+    )
+    low = ops.bitwise_and(low, ops.constant(2**32 - 1, torch.int64))
+    return ops.bitwise_or(low, ops.bitwise_left_shift(high, ops.constant(32, torch.int64)))
+
+
+def _unpack(value: Any, dtypes: Sequence[torch.dtype], number: int) -> Any:
+    if len(dtypes) == 1:
+        return value
+    word = ops.bitwise_right_shift(value, ops.constant(32 * number, torch.int64))
+    return ops.to_dtype_bitcast(ops.to_dtype(word, torch.int32), dtypes[number], torch.int32)
 
 
 def _revive(step: _Step, value: Any) -> Any:

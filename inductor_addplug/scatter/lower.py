@@ -1,10 +1,8 @@
 """From a graph's scatter sites to plans, and from each plan to IR."""
 
 import functools
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch._inductor import ir, lowering
@@ -13,34 +11,46 @@ from torch.utils._pytree import tree_map_only
 
 from .. import report
 from ..graph.laziness import fused_gathers, is_expanding
-from ..graph.nodes import context_of
 from ..graph.shapes import is_empty
 from ..hardware.targets import Gpu
 from ..inductor.buffers import reader, stored
 from ..inductor.launch import freeze_reads
 from ..inductor.retarget import Lowered, retarget
-from ..inductor.sizes import assert_equal
+from ..inductor.sizes import index_type
 from ..passes.inplace import may_overwrite_base
 from ..settings import Settings
-from ..sites.scatter import ScatterSite
+from ..sites.scatter import ScatterSite, by_destinations
 from .bag_gradient import gradient_tensors
 from .operands import Operands, Tensors
-from .plan import ScatterPlan, plan_in_place, plan_scatters
+from .plan import (
+    Atomics,
+    Count,
+    Ordered,
+    PrivateReplicas,
+    Ranks,
+    Replay,
+    ScatterPlan,
+    Segments,
+    SingleLaunch,
+    TouchedRows,
+    plan_in_place,
+    plan_scatters,
+)
 from .problem import problem_of
-from .sort.counting import order_by_counting
-from .sort.stable import order_stably
+from .siblings import claim_siblings
+from .sort.launch import sort
+from .sort.nodes import SharedOrdering, insert_sort, read_sort, sort_index
+from .sort.plan import plan_radix
+from .sort.saving import given_ordering
+from .sort.workspace import Workspace, reserve
 from .strategies import atomic, fetch_add, segmented
 from .strategies.sddmm import claim_sddmms
-from .strategies.segmented import Sorted
 from .strategies.single_launch import sum_in_one_launch
 from .tables import store_costly_tables
 
-# For each graph being lowered, the ordering of one index.
-Shared = WeakKeyDictionary[Any, Sorted]
-
 
 def claim(sites: Sequence[ScatterSite], gpu: Gpu, settings: Settings) -> None:
-    by_index: dict[Hashable, list[ScatterSite]] = defaultdict(list)
+    taken = []
     for site in sites:
         if site.is_empty:
             report.record(site.node, None, "it has no entries, so the result is a copy")
@@ -49,31 +59,58 @@ def claim(sites: Sequence[ScatterSite], gpu: Gpu, settings: Settings) -> None:
             op = report.op_name(site.node)
             raise IndexError(f"{op}: index out of bounds for a dimension of size 0")
         else:
-            by_index[site.destinations, context_of(site.node)].append(site)
+            taken.append(site)
 
-    taken = dict.fromkeys(site.node for sharing in by_index.values() for site in sharing)
-    overwriting = {node for node in taken if may_overwrite_base(node, taken)}
-    gathers = list(filter(is_expanding, fused_gathers(taken)))
+    nodes = dict.fromkeys(site.node for site in taken)
+    overwriting = {node for node in nodes if may_overwrite_base(node, nodes)}
+    gathers = list(filter(is_expanding, fused_gathers(nodes)))
     claim_sddmms(gathers, gpu, settings)
     store_costly_tables(gathers)
-    for sharing in by_index.values():
-        shared: Shared = WeakKeyDictionary()
-        problems = list(map(problem_of, sharing))
-        plans = plan_scatters(problems, gpu, settings)
-        for site, problem, plan in zip(sharing, problems, plans, strict=True):
-            lower, lower_in_place = functools.partial(_lower, site, gpu, plan, shared), None
-            # Fresh zeros are better never stored than stored and then updated.
-            is_fresh = site.base is not None and site.base.target is torch.ops.aten.full.default
-            if site.base is not None and not is_fresh and site.node in overwriting:
-                is_input = site.base.op != "call_function"
-                if in_place := plan_in_place(problem, plan, is_input, gpu, settings):
-                    lower_in_place = functools.partial(_lower_in_place, site, gpu, in_place, lower)
-            retarget(site.node, lower, lower_in_place)
+    workspaces: dict[Any, Workspace] = {}
+    plans, orderings, in_place = {}, {}, {}
+    for sharing in by_destinations(taken):
+        own_plans, ordering = _plan_and_sort(sharing, workspaces, gpu, settings)
+        for site, plan in zip(sharing, own_plans, strict=True):
+            plans[site.node] = plan
+            orderings[site.node] = ordering if isinstance(plan, Ordered) else None
+            if site.node in overwriting:
+                in_place[site.node] = _plan_in_place(site, plan, gpu, settings)
+
+    for site in claim_siblings(taken, plans, in_place, gpu):
+        ordering, lower_in_place = orderings[site.node], None
+        lower = functools.partial(_lower, site, gpu, plans[site.node], ordering)
+        if update := in_place.get(site.node):
+            lower_in_place = functools.partial(_lower_in_place, site, gpu, update, lower)
+        retarget(site.node, lower, lower_in_place, ordering and ordering.node)
+
+
+def _plan_and_sort(
+    sharing: Sequence[ScatterSite], workspaces: dict[Any, Workspace], gpu: Gpu, settings: Settings
+) -> tuple[list[ScatterPlan], SharedOrdering | None]:
+    """The plans of the sites that share an index, and their ordering if any of them wants one."""
+    given = given_ordering(sharing, settings)
+    plans = plan_scatters(list(map(problem_of, sharing)), gpu, settings, given is not None)
+    ordered = [s for s, plan in zip(sharing, plans, strict=True) if isinstance(plan, Ordered)]
+    if not ordered:
+        return plans, None
+    first, wraps = ordered[0], all(site.wraps for site in sharing)
+    indices = [index.node for index in first.indices]
+    node = given or insert_sort(first, indices, wraps, settings.deterministic)
+    geometry = read_sort(given) if given and given.target is sort_index else first
+    return plans, SharedOrdering(node, geometry, ordered, workspaces, gpu)
+
+
+def _plan_in_place(
+    site: ScatterSite, otherwise: ScatterPlan, gpu: Gpu, settings: Settings
+) -> Atomics | TouchedRows | None:
+    # Fresh zeros are better never stored than stored and then updated.
+    if site.base is None or site.base.target is torch.ops.aten.full.default:
+        return None
+    is_input = site.base.op != "call_function"
+    return plan_in_place(problem_of(site), otherwise, is_input, gpu, settings)
 
 
 def _tensors(site: ScatterSite, lowered: Lowered) -> Tensors:
-    for pair in site.unchecked:
-        assert_equal(*pair, "a scatter's source must match its target and its index in shape")
     return gradient_tensors(lowered(site.bag)) if site.bag else Tensors.of(site, lowered)
 
 
@@ -81,32 +118,37 @@ def _copy_base(site: ScatterSite, lowered: Lowered) -> ir.TensorBox:
     return lowering.clone(_tensors(site, lowered).base)
 
 
-def _lower(site: ScatterSite, gpu: Gpu, plan: ScatterPlan, shared: Shared, lowered: Lowered) -> Any:
+def _lower(
+    site: ScatterSite, gpu: Gpu, plan: ScatterPlan, shared: SharedOrdering | None, lowered: Lowered
+) -> Any:
     tensors = _tensors(site, lowered)
     operands = Operands(site, tensors, gpu)
-    if plan.strategy == "single_launch":
-        return sum_in_one_launch(operands, plan)
-    if plan.direct or plan.touched_rows_only:
-        table = stored(operands.lazy_output(operands.base), operands.layout())
-        return _update(site, gpu, tensors._replace(base=table), plan)
-    if plan.strategy in ("atomics", "private"):
-        return atomic.add_through_accumulators(operands, plan)
+    match plan:
+        case SingleLaunch():
+            return sum_in_one_launch(operands, plan)
+        case Atomics():
+            return atomic.add_atomically([([operands], plan)])[0]
+        case PrivateReplicas():
+            return atomic.add_privately(operands, plan)
+        case TouchedRows():
+            return _update(site, gpu, tensors._replace(base=operands.stored_base()), plan)
 
-    if V.graph not in shared:
-        ordering = order_stably(operands, plan) if plan.stable else order_by_counting(operands)
-        shared[V.graph] = Sorted(ordering)
-    if plan.strategy == "ranks":
-        return fetch_add.rank_within_rows(operands, plan, shared[V.graph].ordering)
-    if plan.strategy == "replay":
-        return fetch_add.serial_fetch_add(operands, plan, shared[V.graph].ordering)
-    if plan.strategy == "count":
-        report.record(site.node, "segment_lengths", plan.reason)
-        return segmented.count_segments(operands, shared[V.graph].ordering)
-    return segmented.sum_segments(operands, plan, shared[V.graph])
+    assert shared is not None
+    ordering = shared.read(lowered)
+    match plan:
+        case Segments():
+            return segmented.sum_segments(operands, plan, ordering)
+        case Count():
+            report.record(site.node, "segment_lengths", plan.reason)
+            return segmented.count_segments(operands, ordering)
+        case Ranks():
+            return fetch_add.rank_within_rows(operands, plan, ordering)
+        case Replay():
+            return fetch_add.serial_fetch_add(operands, plan, ordering)
 
 
 def _lower_in_place(
-    site: ScatterSite, gpu: Gpu, plan: ScatterPlan, otherwise: Any, lowered: Lowered
+    site: ScatterSite, gpu: Gpu, plan: Atomics | TouchedRows, otherwise: Any, lowered: Lowered
 ) -> ir.TensorBox:
     table = lowered(site.base)
     if not _is_plain_storage(table):
@@ -125,18 +167,30 @@ def _lower_in_place(
     return _update(site, gpu, Tensors(table, indices, source), plan)
 
 
-def _update(site: ScatterSite, gpu: Gpu, tensors: Tensors, plan: ScatterPlan) -> ir.TensorBox:
+def _update(
+    site: ScatterSite, gpu: Gpu, tensors: Tensors, plan: Atomics | TouchedRows
+) -> ir.TensorBox:
     """Scatters into the base itself."""
     operands, table = Operands(site, tensors, gpu), tensors.base
-    if plan.direct:
-        return atomic.add_directly(operands, plan, table)
-    return segmented.sum_segments(operands, plan, Sorted(order_stably(operands, plan)), table)
+    if isinstance(plan, Atomics):
+        return atomic.add_in_place(operands, plan, table)
+    dtype = index_type([site.row_count, site.entry_count])
+    radix = plan_radix(operands.problem, gpu, touched_rows_only=True)
+    counters = reserve({}, radix, site, [site], dtype)
+    _, ordering = sort(operands, radix, counters())
+    return segmented.sum_segments(operands, plan, ordering, table)
 
 
 def _is_plain_storage(tensor: ir.TensorBox) -> bool:
-    """Whether it is stored already, with an address of its own for each element."""
+    """Whether it is stored already, with an address of its own for each element.
+
+    Inductor stores the parts of a `cat` inside it, so an update of either would show in the other.
+    """
     if not ir.is_storage_and_layout(tensor):
         return False
-    _, layout = ir.as_storage_and_layout(tensor, freeze=False)
+    storage, layout = ir.as_storage_and_layout(tensor, freeze=False)
+    is_part = isinstance(storage.data.get_output_spec(), ir.NonOwningLayout)
+    if is_part or isinstance(storage.data, ir.ConcatKernel):
+        return False
     pairs = zip(layout.size, layout.stride, strict=True)
     return not any(stride == 0 and size != 1 for size, stride in pairs)

@@ -9,15 +9,16 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V, ops
 
 from ..hardware.targets import Gpu
-from ..inductor.buffers import pointwise, reader
+from ..inductor.buffers import pointwise, reader, stored
 from ..inductor.launch import Producer, Space, dense_layout
 from ..inductor.retarget import Lowered
-from ..inductor.sizes import Expr, MixedRadixIndex, product, ravel, unravel
+from ..inductor.sizes import Expr, MixedRadixIndex, assert_equal, product, ravel, unravel
 from ..sites.scatter import ScatterSite
 from .problem import problem_of
 from .reduction import Reduction
 
 Load = Callable[..., Any]  # from coordinates to a value
+Place = dict[int, Expr]
 
 
 class Tensors(NamedTuple):
@@ -29,6 +30,8 @@ class Tensors(NamedTuple):
 
     @classmethod
     def of(cls, site: ScatterSite, lowered: Lowered) -> "Tensors":
+        for pair in site.unchecked:
+            assert_equal(*pair, "a scatter's source must match its target and its index in shape")
         source, alpha = lowered((site.source, site.alpha))
         if not isinstance(source, ir.IRNode):
             source = lowering.full([], source, dtype=site.output.dtype, device=site.output.device)
@@ -36,11 +39,11 @@ class Tensors(NamedTuple):
         return cls(lowered(site.base), [lowered(index.node) for index in site.indices], source)
 
 
-class Operands:
-    def __init__(self, site: ScatterSite, tensors: Tensors, gpu: Gpu) -> None:
-        self.site, self.gpu, self.problem = site, gpu, problem_of(site)
-        self.reduction = Reduction(self.problem)
-        self.device, self.dtype = site.output.device, site.output.dtype
+class Destinations:
+    """Where a site's entries go. A *place* gives an entry by its coordinate on each entry axis."""
+
+    def __init__(self, site: ScatterSite, indices: Sequence[Any]) -> None:
+        self.site, self.device = site, site.output.device
         self.shape = ir.convert_shape_to_inductor(site.shape)
         self.iteration_shape = ir.convert_shape_to_inductor(site.iteration_shape)
         self.row_extents = [self.shape[axis] for axis in site.rows]
@@ -48,12 +51,24 @@ class Operands:
         self.entry_extents = [self.iteration_shape[axis] for axis in site.entry_axes]
         self.rows, self.width = product(self.row_extents), product(self.column_extents)
         self.entries = product(self.entry_extents)
-        self._base = _broadcasting(tensors.base)
-        self._source = _broadcasting(tensors.source)
-        self._indices = [_broadcasting(index) for index in tensors.indices]
+        self._indices = [_broadcasting(index) for index in indices]
+
+    def place(self, entry: Expr) -> Place:
+        return dict(zip(self.site.entry_axes, unravel(entry, self.entry_extents), strict=True))
+
+    def in_batch(self, row: Expr, nth: Expr) -> Place:
+        """The place of the nth entry among those of the row's batch."""
+        of_row = dict(zip(self.site.rows, unravel(row, self.row_extents), strict=True))
+        place = {followed: of_row[axis] for axis, followed in self.site.batch_axes.items()}
+        free = [axis for axis in self.site.entry_axes if axis not in place]
+        extents = [self.iteration_shape[axis] for axis in free]
+        return place | dict(zip(free, unravel(nth, extents), strict=True))
 
     def row(self, entry: Expr) -> Any:
         """The row that an entry goes to, or -1 if an index is out of range."""
+        return self.row_at(self.place(entry))
+
+    def row_at(self, entry: Place) -> Any:
         point = self._iteration_point(entry, 0)
         zero, valid = ops.constant(0, torch.int64), ops.constant(True, torch.bool)
         places = {a: ops.index_expr(point[f], torch.int64) for a, f in self.site.follows.items()}
@@ -72,8 +87,25 @@ class Operands:
     def row_producer(self) -> Producer:
         return Producer(self.row, [self.entries], torch.int64)
 
+    def _iteration_point(self, entry: Place, column: Expr) -> list[Expr]:
+        along_columns = [self.site.follows[axis] for axis in self.site.columns]
+        places = entry | dict(zip(along_columns, unravel(column, self.column_extents), strict=True))
+        return [places[axis] for axis in range(len(self.iteration_shape))]
+
+
+class Operands(Destinations):
+    def __init__(self, site: ScatterSite, tensors: Tensors, gpu: Gpu) -> None:
+        super().__init__(site, tensors.indices)
+        self.gpu, self.problem, self.dtype = gpu, problem_of(site), site.output.dtype
+        self.reduction = Reduction(self.problem)
+        self._base = _broadcasting(tensors.base)
+        self._source = _broadcasting(tensors.source)
+
     def message(self, entry: Expr, column: Expr) -> Any:
         """The value that an entry sends to a column of its row."""
+        return self.message_at(self.place(entry), column)
+
+    def message_at(self, entry: Place, column: Expr) -> Any:
         value = self._source(self._iteration_point(entry, column))
         return ops.to_dtype(value, self.reduction.value_type)
 
@@ -91,6 +123,10 @@ class Operands:
 
     def base(self, row: Expr, column: Expr) -> Any:
         return self._base(self.output_point(row, column))
+
+    def stored_base(self) -> ir.TensorBox:
+        """A copy that a scatter may update, laid out as the output."""
+        return stored(self.lazy_output(self.base), self.layout())
 
     def output_point(self, row: Expr, column: Expr) -> list[Expr]:
         places = dict(zip(self.site.rows, unravel(row, self.row_extents), strict=True))
@@ -132,13 +168,6 @@ class Operands:
             return load(row, column)
 
         return pointwise(load_point, self.shape[: self.site.output.ndim], self.dtype, self.device)
-
-    def _iteration_point(self, entry: Expr, column: Expr) -> list[Expr]:
-        site = self.site
-        places = dict(zip(site.entry_axes, unravel(entry, self.entry_extents), strict=True))
-        along_columns = [site.follows[axis] for axis in site.columns]
-        places |= zip(along_columns, unravel(column, self.column_extents), strict=True)
-        return [places[axis] for axis in range(len(self.iteration_shape))]
 
 
 def _broadcasting(tensor: ir.IRNode) -> Callable[[Sequence[Expr]], Any]:

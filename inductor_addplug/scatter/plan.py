@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
@@ -12,80 +11,125 @@ from ..hardware.targets import SECTOR_BYTES, WARP, Gpu
 from ..hardware.tiles import ceil_pow2, floor_pow2
 from ..report import Refusal
 from ..settings import Settings
+from . import estimates
 from .problem import ScatterProblem
-from .tiling import single_launch_tile, stays_cached
 
 ATOMIC_VECTOR = 4  # A vector atomic adds so many float32 values.
 
+# In each strategy, `large` says whether the measures that pay only on large inputs are taken.
+
 
 @dataclass(frozen=True)
-class ScatterPlan:
-    strategy: Literal["segments", "count", "atomics", "private", "single_launch", "ranks", "replay"]
+class SingleLaunch:
     reason: str
-    # For segments and counts.
-    stable: bool = False  # The entries of a row keep their order.
-    touched_rows_only: bool = False
-    fan_ins: tuple[int, ...] = ()  # So many items of each level make one partial sum of the next.
-    # For atomics.
+
+
+@dataclass(frozen=True)
+class Atomics:
+    reason: str
+    large: bool
+    tune: bool
     replicas: int = 1
     direct: bool = False  # They go to the result itself, not to an accumulator.
-    # Whether the measures that pay only on large inputs are taken.
-    large: bool = True
-    tune: bool = True
+
+
+@dataclass(frozen=True)
+class PrivateReplicas:
+    reason: str
+    replicas: int
+
+
+@dataclass(frozen=True)
+class Segments:
+    reason: str
+    large: bool
+    tune: bool
+    hoists_apart: bool  # Storing per-entry values in sorted order is worth a launch of its own.
+
+
+@dataclass(frozen=True)
+class TouchedRows:
+    reason: str
+    large: bool
+    hoists_apart: bool
+    tune: bool = False  # Tuning would copy the table.
+
+
+@dataclass(frozen=True)
+class Count:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Ranks:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Replay:
+    reason: str
+
+
+Ordered = Segments | Count | Ranks | Replay  # These read the ordering that their index shares.
+Unordered = SingleLaunch | Atomics | PrivateReplicas | TouchedRows
+ScatterPlan = Ordered | Unordered
 
 
 def plan_scatters(
-    problems: Sequence[ScatterProblem], gpu: Gpu, settings: Settings
+    problems: Sequence[ScatterProblem], gpu: Gpu, settings: Settings, has_ordering: bool = False
 ) -> list[ScatterPlan]:
     """One plan for each problem. They have the same rows and entries, so one sort serves all."""
-    launch = 0.0 if settings.force else gpu.costs.launch
     alone = [_plan_unordered(problem, gpu, settings) for problem in problems]
+    shared = [_plan_ordered(problem, gpu, settings) for problem in problems]
     savings = [
-        _time(problem, plan, gpu, launch) - _segments_time(problem, gpu, launch)
-        if plan
+        _time(problem, own, gpu, settings) - _time(problem, sharing, gpu, settings)
+        if own
         else math.inf
-        for problem, plan in zip(problems, alone, strict=True)
+        for problem, own, sharing in zip(problems, alone, shared, strict=True)
     ]
-    ordered = sum(max(saving, 0) for saving in savings) > _sort_time(problems[0], gpu, launch)
+    sorting = 0 if has_ordering else estimates.sort(problems[0], gpu, settings)
+    ordered = sum(max(saving, 0) for saving in savings) > sorting
     return [
-        plan if plan and (saving <= 0 or not ordered) else _plan_ordered(problem, gpu, settings)
-        for problem, plan, saving in zip(problems, alone, savings, strict=True)
+        own if own and (saving <= 0 or not ordered or settings.strategy) else sharing
+        for own, sharing, saving in zip(alone, shared, savings, strict=True)
     ]
 
 
 def plan_in_place(
     problem: ScatterProblem, otherwise: ScatterPlan, is_input: bool, gpu: Gpu, settings: Settings
-) -> ScatterPlan | None:
+) -> Atomics | TouchedRows | None:
     """The plan to use if the base may be overwritten, where that is better."""
     costs = gpu.costs
     if problem.fetches or _repays_accumulators(problem, otherwise, gpu):
         return None
-    if otherwise.direct:
+    if isinstance(otherwise, Atomics) and otherwise.direct:
         return otherwise
+    if settings.strategy:
+        return otherwise if isinstance(otherwise, TouchedRows) else None
     if _adds_directly(problem) and not _order_matters(problem, settings):
         large = _is_large(problem, gpu, settings)
         tune = large and not settings.deterministic
-        reason = "the table is updated in place"
-        plan = ScatterPlan("atomics", reason, direct=True, large=large, tune=tune)
+        plan = Atomics("the table is updated in place", large, tune, direct=True)
         # A new tensor is read and written once, and once more to be copied into an input.
         # Half of the first is free, since consumers would have read the table anyway.
         passes = 4 if is_input else 1
         copying = passes * problem.cells * problem.dtype.itemsize * costs.byte
-        saved = copying + is_input * costs.launch
-        is_better = _time(problem, plan, gpu, 0) < _time(problem, otherwise, gpu, 0) + saved
-        return plan if is_better else None
-    is_large_table = settings.force or problem.cells >= costs.sparse_cells_in_place
+        saved = copying + (1 + is_input) * estimates.launch(gpu, settings)
+        sorting = isinstance(otherwise, Ordered) * estimates.sort(problem, gpu, settings)
+        other = _time(problem, otherwise, gpu, settings) + sorting + saved
+        return plan if _time(problem, plan, gpu, settings) < other else None
+    is_large_table = settings.as_if_large or problem.cells >= costs.sparse_cells_in_place
     if is_large_table and problem.rows >= costs.sparse_rows_per_entry_in_place * problem.entries:
         return _plan_touched_rows(problem, gpu, settings)
     return None
 
 
-def plan_bags(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> ScatterPlan | Refusal:
-    """It takes no partial sums, because ATen does not share out a long bag either."""
-    if problem.entries * problem.width < gpu.costs.bag_elements and not settings.force:
+def plan_bags(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Segments | Refusal:
+    """A long bag is not cut into pieces, because ATen does not share one out either."""
+    if problem.entries * problem.width < gpu.costs.bag_elements and not settings.takes_all:
         return Refusal("it is too small to gain")
     reason = "its offsets order the entries"
-    return ScatterPlan("segments", reason, stable=True, tune=not settings.deterministic)
+    return Segments(reason, large=True, tune=not settings.deterministic, hoists_apart=True)
 
 
 def pads_rows(problem: ScatterProblem, gpu: Gpu) -> bool:
@@ -96,64 +140,92 @@ def pads_rows(problem: ScatterProblem, gpu: Gpu) -> bool:
     return gpu.has_vector_atomics and problem.width == ATOMIC_VECTOR - 1
 
 
-def _plan_touched_rows(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> ScatterPlan:
-    return ScatterPlan(
-        "segments",
-        "few entries for a large table, so only their rows are visited",
-        stable=True,
-        touched_rows_only=True,
-        fan_ins=_fan_ins(problem, gpu),
-        large=_is_large(problem, gpu, settings),
-        tune=False,
+def _plan_touched_rows(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> TouchedRows:
+    reason = "few entries for a large table, so only their rows are visited"
+    return TouchedRows(
+        reason, _is_large(problem, gpu, settings), _hoists_apart(problem, gpu, settings)
     )
 
 
-def _plan_ordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> ScatterPlan:
-    stable, large = settings.deterministic, _is_large(problem, gpu, settings)
+def _plan_ordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Ordered:
     if problem.fetches:
-        reason = "each entry must see those before it"
-        return ScatterPlan(problem.fetches, reason, stable, large=large)
-    if _only_counts(problem):
-        return ScatterPlan("count", "it counts the entries of an ordering", stable, large=large)
+        strategy = Ranks if problem.fetches == "ranks" else Replay
+        return strategy("each entry must see those before it")
+    if problem.only_counts:
+        return Count("it counts the entries of an ordering")
     if _order_matters(problem, settings):
         reason = "the order of the sum must repeat"
     elif problem.sums_in_stages:
         reason = "its sums are taken in stages, as in eager"
+    elif problem.is_sorted:
+        reason = "its index is sorted"
     else:
         reason = "ordering the entries costs less than atomics"
-    fan_ins, tune = _fan_ins(problem, gpu), large and not stable
-    return ScatterPlan("segments", reason, stable, fan_ins=fan_ins, large=large, tune=tune)
+    large = _is_large(problem, gpu, settings)
+    tune = large and not settings.deterministic
+    return Segments(reason, large, tune, _hoists_apart(problem, gpu, settings))
 
 
-def _plan_unordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> ScatterPlan | None:
+def _plan_unordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Unordered | None:
     """The best plan that shares no sort, if there is one."""
-    costs = gpu.costs
     if problem.fetches:
         return None
-    if not settings.force and _is_tiny(problem, gpu):
-        return ScatterPlan("single_launch", "it is small enough for one launch")
+    costs, plans = gpu.costs, list[Unordered]()
+    # One launch does work for every pair of a row and an entry of its batch, so neither may grow.
+    is_fixed = problem.fixed_output and problem.fixed_entries
+    if is_fixed and problem.batch_entries <= costs.single_launch_entries:
+        plans.append(SingleLaunch("each row has few entries to look through, in one launch"))
     has_few_entries = problem.rows >= costs.sparse_rows_per_entry * problem.entries
     is_sparse = has_few_entries and problem.cells >= costs.sparse_cells
     if is_sparse and (_order_matters(problem, settings) or not _adds_directly(problem)):
-        return _plan_touched_rows(problem, gpu, settings)
-    if problem.sums_in_stages or not problem.has_atomic:
-        return None
-    if _order_matters(problem, settings):
-        return _plan_private(problem, gpu)
+        plans.append(_plan_touched_rows(problem, gpu, settings))
+    elif problem.has_atomic and not problem.sums_in_stages:
+        if not _order_matters(problem, settings):
+            plans.append(_plan_atomics(problem, is_sparse, gpu, settings))
+        elif private := _plan_private(problem, gpu):
+            plans.append(private)
 
+    if settings.strategy:
+        plans = [plan for plan in plans if type(plan).__name__ == settings.strategy]
+    elif settings.as_if_large:
+        plans = [plan for plan in plans if not isinstance(plan, SingleLaunch)]
+    return min(plans, key=lambda plan: _time(problem, plan, gpu, settings), default=None)
+
+
+def _plan_atomics(
+    problem: ScatterProblem, is_sparse: bool, gpu: Gpu, settings: Settings
+) -> Atomics:
     large = _is_large(problem, gpu, settings)
     may_be_direct = _adds_directly(problem) and (problem.rows_contiguous or is_sparse or not large)
     is_replicated = large and (not may_be_direct or _repays_replicas(problem, gpu))
     replicas = _replicas(problem, gpu) if is_replicated else 1
     direct, tune = may_be_direct and replicas == 1, large and not settings.deterministic
-    is_contended = replicas > costs.replicas_against_hubs
+    is_contended = replicas > gpu.costs.replicas_against_hubs
     reason = (
         "few, contended bins" if is_contended else "atomics cost less than ordering the entries"
     )
-    return ScatterPlan("atomics", reason, replicas=replicas, direct=direct, large=large, tune=tune)
+    return Atomics(reason, large, tune, replicas, direct)
 
 
-def _plan_private(problem: ScatterProblem, gpu: Gpu) -> ScatterPlan | None:
+def _time(problem: ScatterProblem, plan: ScatterPlan, gpu: Gpu, settings: Settings) -> float:
+    """The plan's time beyond a shared sort, and one reading and writing of the base."""
+    launch = estimates.launch(gpu, settings)
+    match plan:
+        case SingleLaunch():
+            return launch + estimates.single_launch(problem, gpu)
+        case Atomics(direct=True):
+            return 2 * launch + estimates.atomics(problem, gpu, replicas=0)
+        case Atomics(replicas=replicas) | PrivateReplicas(replicas=replicas):
+            return 3 * launch + estimates.atomics(problem, gpu, replicas)
+        case Count():
+            return launch
+        case TouchedRows():
+            return 0  # It is chosen by its thresholds, and then always wins.
+        case _:
+            return launch + estimates.segments(problem, gpu)
+
+
+def _plan_private(problem: ScatterProblem, gpu: Gpu) -> PrivateReplicas | None:
     """Each thread sums into a replica of its own, so the order of the sums is fixed."""
     costs = gpu.costs
     needed = ceil_pow2(-(-problem.entries // costs.most_private_steps))
@@ -162,7 +234,7 @@ def _plan_private(problem: ScatterProblem, gpu: Gpu) -> ScatterPlan | None:
     fits = problem.fixed_output and problem.width < WARP and replicas >= WARP
     if not fits or problem.entries > replicas * costs.most_private_steps:
         return None
-    return ScatterPlan("private", "few bins, and the sums must repeat", replicas=replicas)
+    return PrivateReplicas("few bins, and the sums must repeat", replicas)
 
 
 def _replicas(problem: ScatterProblem, gpu: Gpu) -> int:
@@ -179,17 +251,13 @@ def _replicas(problem: ScatterProblem, gpu: Gpu) -> int:
     if is_one_sector and are_cached and problem.entries >= costs.entries_that_repay_a_layout:
         wanted = max(wanted, costs.replicas_against_hubs)
     most = costs.most_replicas if problem.fixed_output else costs.replicas_of_growing_rows
-    return floor_pow2(min(wanted, most, useful_replicas(problem, gpu)))
-
-
-def useful_replicas(problem: ScatterProblem, gpu: Gpu) -> int:
-    return problem.entries // (gpu.costs.entries_per_replica_row * problem.rows)
+    return floor_pow2(min(wanted, most, problem.useful_replicas(gpu)))
 
 
 def _repays_replicas(problem: ScatterProblem, gpu: Gpu) -> bool:
     """Whether they are worth a launch more than stock takes, even if the index has no hub."""
     is_contended = problem.entries >= gpu.costs.contended_entries_per_cell * problem.cells
-    hides_a_launch = problem.entries * _sectors(problem) >= gpu.costs.sectors_that_hide_a_launch
+    hides_a_launch = problem.entries * problem.sectors >= gpu.costs.sectors_that_hide_a_launch
     return is_contended or hides_a_launch or _gains_from_layout(problem, gpu)
 
 
@@ -202,29 +270,18 @@ def _gains_from_layout(problem: ScatterProblem, gpu: Gpu) -> bool:
     return saves_requests and problem.entries >= costs.entries_that_repay_a_layout
 
 
-def _sectors(problem: ScatterProblem) -> int:
-    return -(-problem.width * accumulator_type(problem.dtype).itemsize // SECTOR_BYTES)
-
-
 def _repays_accumulators(problem: ScatterProblem, plan: ScatterPlan, gpu: Gpu) -> bool:
     """Whether replicas or padding save more than the launches that fill and sum them."""
     fewest = 1 if _gains_from_layout(problem, gpu) else gpu.costs.replicas_worth_a_copy
-    return plan.strategy == "atomics" and plan.replicas > fewest
-
-
-def _is_tiny(problem: ScatterProblem, gpu: Gpu) -> bool:
-    """One launch does work for every pair of a row and an entry, so neither may grow."""
-    programs = problem.rows * -(-problem.width // single_launch_tile(problem)["COLUMNS"])
-    return (
-        problem.fixed_output
-        and problem.fixed_entries
-        and problem.entries <= gpu.costs.single_launch_entries
-        and programs <= gpu.costs.single_launch_programs
-    )
+    return isinstance(plan, Atomics) and plan.replicas > fewest
 
 
 def _is_large(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> bool:
-    return settings.force or problem.entries >= gpu.costs.large_scatter_entries
+    return settings.as_if_large or problem.entries >= gpu.costs.large_scatter_entries
+
+
+def _hoists_apart(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> bool:
+    return problem.entries * gpu.costs.segment_entry >= estimates.launch(gpu, settings)
 
 
 def _order_matters(problem: ScatterProblem, settings: Settings) -> bool:
@@ -235,43 +292,3 @@ def _order_matters(problem: ScatterProblem, settings: Settings) -> bool:
 def _adds_directly(problem: ScatterProblem) -> bool:
     is_plain_sum = problem.combiner == "sum" and problem.include_self
     return is_plain_sum and problem.dtype == accumulator_type(problem.dtype)
-
-
-def _only_counts(problem: ScatterProblem) -> bool:
-    return problem.counts and problem.combiner == "sum" and problem.dtype != torch.bool
-
-
-def _sort_time(problem: ScatterProblem, gpu: Gpu, launch: float) -> float:
-    return gpu.costs.sort_launches * launch + problem.entries * gpu.costs.sort_entry
-
-
-def _time(problem: ScatterProblem, plan: ScatterPlan, gpu: Gpu, launch: float) -> float:
-    """The time that the plan takes beyond one reading and writing of the base."""
-    costs = gpu.costs
-    if plan.strategy == "single_launch" or plan.touched_rows_only:
-        return 0  # These are chosen by their thresholds, and then always win.
-    if plan.strategy in ("segments", "count"):
-        return _sort_time(problem, gpu, launch) + _segments_time(problem, gpu, launch)
-    sector = costs.cached_atomic_sector if stays_cached(problem, gpu) else costs.atomic_sector
-    # Accumulators take a launch to be finished, and each replica is filled and read once.
-    launches, passes = (2, 0) if plan.direct else (3, 2 * plan.replicas)
-    return (
-        launches * launch
-        + problem.entries * (costs.atomic_entry + _sectors(problem) * sector)
-        + problem.cells * accumulator_type(problem.dtype).itemsize * passes * costs.byte
-    )
-
-
-def _segments_time(problem: ScatterProblem, gpu: Gpu, launch: float) -> float:
-    if _only_counts(problem):
-        return launch
-    row_bytes = problem.width * problem.dtype.itemsize
-    fetched = max(row_bytes, SECTOR_BYTES * (1 if problem.rows_contiguous else problem.width))
-    each_entry = max(gpu.costs.segment_entry, fetched * gpu.costs.byte)
-    return (1 + len(_fan_ins(problem, gpu))) * launch + problem.entries * each_entry
-
-
-def _fan_ins(problem: ScatterProblem, gpu: Gpu) -> tuple[int, ...]:
-    """Enough levels of partial sums that no row is long to sum."""
-    entries = problem.entries if problem.fixed_entries else math.inf
-    return tuple(fan_in for fewest, fan_in in gpu.costs.partial_sum_levels if entries > fewest)

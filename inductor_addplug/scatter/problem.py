@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from ..graph.nodes import accumulator_type
 from ..graph.shapes import is_one, numel_hint
+from ..hardware.targets import SECTOR_BYTES, Gpu
 from ..sites.scatter import Fetch, ScatterSite
 
 
@@ -24,10 +26,29 @@ class ScatterProblem:
     counts: bool = False  # Every entry has the same finite value.
     fetches: Fetch | None = None
     sums_in_stages: bool = False
+    is_sorted: bool = False
+    gathers: bool = False  # The messages come from a table that is smaller than they are.
+    batches: int = 1  # Rows and entries fall into so many equal parts that have nothing in common.
 
     @property
     def cells(self) -> int:
         return self.rows * self.width
+
+    @property
+    def batch_entries(self) -> int:
+        return self.entries // self.batches
+
+    @property
+    def sectors(self) -> int:
+        """Of one row of accumulators."""
+        return -(-self.width * accumulator_type(self.dtype).itemsize // SECTOR_BYTES)
+
+    @property
+    def only_counts(self) -> bool:
+        return self.counts and self.combiner == "sum" and self.dtype != torch.bool
+
+    def useful_replicas(self, gpu: Gpu) -> int:
+        return self.entries // (gpu.costs.entries_per_replica_row * self.rows)
 
     @property
     def has_atomic(self) -> bool:
@@ -50,4 +71,7 @@ def problem_of(site: ScatterSite) -> ScatterProblem:
         counts=site.is_uniform,
         fetches=site.fetches,
         sums_in_stages=site.sums_in_stages,
+        is_sorted=site.is_sorted,
+        gathers=site.gathers,
+        batches=max(numel_hint(site.shape[axis] for axis in site.batch_axes), 1),
     )

@@ -19,6 +19,10 @@ _SDDMM_HEAD_BYTES = range(SECTOR_BYTES, 8 * LINE_BYTES + 1)
 # Those for atomics, as the cells and the warps. One warp merges its runs with no barrier.
 _ATOMIC_TILE, _ONE_WARP_ATOMIC_TILE = (1024, 4), (512, 1)
 _ATOMIC_ENTRIES = 16, 256
+_IN_THREAD_CELLS = 2048
+_COMPARED_PAIRS = (
+    16 * WARP
+)  # One warp of a single launch holds so many pairs of a row and an entry.
 
 
 def stays_cached(problem: ScatterProblem, gpu: Gpu) -> bool:
@@ -36,7 +40,7 @@ def sddmm_tiles(
     entries: int, heads: int, width: int, itemsize: int, gpu: Gpu, settings: Settings
 ) -> list[Config]:
     """There are none where stock's reduction does as well: with one head, or small tables."""
-    is_large = settings.force or entries * heads * width >= gpu.costs.sddmm_elements
+    is_large = settings.takes_all or entries * heads * width >= gpu.costs.sddmm_elements
     if not is_large or heads < 2 or width * itemsize not in _SDDMM_HEAD_BYTES:
         return []
     tiles = [_row_tile(width, itemsize, *shape) for shape in _SDDMM_TILES]
@@ -51,36 +55,47 @@ def _row_tile(width: int, itemsize: int, row_bytes: int, rows_a_thread: int, war
     return {"ROWS": rows, "COLUMNS": columns, "num_warps": warps}
 
 
-def upper_level_tile(width: int) -> Config:
-    """Partial sums of partial sums are few, so narrow tiles spread them over more programs."""
-    return segment_tiles(min(width, WARP), itemsize=4, gathers=True, tune=False)[0]
-
-
 def single_launch_tile(problem: ScatterProblem) -> Config:
-    entries = ceil_pow2(problem.entries)
-    batch = min(entries, 16)
+    entries, itemsize = ceil_pow2(problem.batch_entries), problem.dtype.itemsize
     if faults.SCAN_SHORTER_THAN_A_VECTOR.is_present:
         # The index is scanned in the layout of the messages, whose elements can be single bytes.
         entries = max(entries, VECTOR_BYTES)
-    columns = min(ceil_pow2(problem.width), 256)
-    return {"ENTRIES": entries, "BATCH": batch, "COLUMNS": columns, "num_warps": 4}
+    # A row with many entries loads more of them at once, and so takes fewer columns.
+    unroll = min(clamp(ceil_pow2(2 * problem.entries // problem.rows), 2, 16), entries)
+    tile = _row_tile(problem.width, itemsize, (8 if unroll <= 4 else 4) * LINE_BYTES, 1, 1)
+    rows = clamp(_COMPARED_PAIRS // entries, 1, tile["ROWS"])
+    return tile | {"ROWS": rows, "ENTRIES": entries, "UNROLL": unroll}
+
+
+def has_few_rows(problem: ScatterProblem, gpu: Gpu) -> bool:
+    """Whether many entries of a tile share a row, and the rows are wide enough to repay a sum."""
+    return problem.rows <= gpu.costs.few_rows and problem.width >= WARP
 
 
 def atomic_tiles(
     problem: ScatterProblem, gpu: Gpu, width: int, merges_runs: bool, tune: bool
 ) -> list[Config]:
     """Whole rows, or one cache line of them at a time where that keeps the sums in L2."""
+    # A thread holds its columns of all the entries, and so sums them with no exchange.
+    columns = min(ceil_pow2(width), 4 * WARP)
+    in_thread = _atomic_tile(_IN_THREAD_CELLS // columns, columns, 1, in_thread=True)
+    if has_few_rows(problem, gpu):
+        return [in_thread]
     is_cached, line = stays_cached(problem, gpu), LINE_BYTES // 4
-    columns = min(ceil_pow2(width), 4 * line if is_cached or width < 2 * line else line)
+    columns = columns if is_cached or width < 2 * line else line
     is_one_vector = columns <= VECTOR_BYTES // 4
     cells, warps = _ONE_WARP_ATOMIC_TILE if merges_runs and is_one_vector else _ATOMIC_TILE
-    entries = clamp(cells // columns, *_ATOMIC_ENTRIES)
-    tiles = [{"ENTRIES": entries, "COLUMNS": columns, "num_warps": warps}]
+    tiles = [_atomic_tile(clamp(cells // columns, *_ATOMIC_ENTRIES), columns, warps)]
     if width <= WARP:
         # Short tiles suit an index that jumps about. If it does not, they start too many programs.
-        entries = 2 * WARP if problem.width in (1, 2, 4) else WARP
-        tiles.append({"ENTRIES": entries, "COLUMNS": columns, "num_warps": 1})
+        tiles.append(_atomic_tile(2 * WARP if problem.width in (1, 2, 4) else WARP, columns, 1))
+    else:
+        tiles.append(in_thread)  # It suits a sorted index.
     return candidates(tiles, tune and is_cached)  # Tuning would copy a large table.
+
+
+def _atomic_tile(entries: int, columns: int, warps: int, in_thread: bool = False) -> Config:
+    return {"ENTRIES": entries, "COLUMNS": columns, "IN_THREAD": int(in_thread), "num_warps": warps}
 
 
 def private_tile(width: int) -> Config:

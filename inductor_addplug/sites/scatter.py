@@ -1,13 +1,17 @@
 """The one record into which every form of a scatter is read."""
 
-from collections.abc import Hashable, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..graph.nodes import context_of
 from ..graph.shapes import is_empty, memory_order
 
 Fetch = Literal["ranks", "replay"]  # what `fetch_add` wants in place of the totals
@@ -51,6 +55,8 @@ class ScatterSite:
     fetches: Fetch | None = None
     sums_in_stages: bool = False  # Eager does, so one long chain of atomics would be less accurate.
     is_uniform: bool = False  # Every entry has the same finite value.
+    is_sorted: bool = False  # The graph shows that the entries' rows never fall.
+    gathers: bool = False  # The source gathers each row of a table several times.
     unchecked: SizePairs = ()  # These must be equal, but no guard says so.
 
     @property
@@ -75,20 +81,54 @@ class ScatterSite:
         return [axis for axis in range(len(self.iteration_shape)) if axis not in along_columns]
 
     @property
+    def batch_axes(self) -> dict[int, int]:
+        """The row axes that follow an entry axis of their own size. No entry leaves its batch."""
+        return {
+            axis: followed
+            for axis, followed in self.follows.items()
+            if axis not in self.column_axes
+            and statically_known_true(self.shape[axis] == self.iteration_shape[followed])
+        }
+
+    @property
+    def row_count(self) -> Any:
+        return math.prod(self.shape[axis] for axis in self.rows)
+
+    @property
+    def entry_count(self) -> Any:
+        return math.prod(self.iteration_shape[axis] for axis in self.entry_axes)
+
+    @property
+    def column_count(self) -> Any:
+        return math.prod(self.shape[axis] for axis in self.columns)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether one vector of indices names the rows."""
+        return len(self.rows) == len(self.entry_axes) == 1
+
+    @property
     def is_empty(self) -> bool:
         return is_empty(self.iteration_shape)
 
     @property
     def destinations(self) -> Hashable:
-        """It is equal for scatters that send each entry to the same row, and so share a sort."""
+        """It is equal for scatters that send each entry to the same row, and so share a sort.
+
+        They may differ in `wraps`: if one refuses a negative index, the others never meet any.
+        """
         indexed = {index.axis: index.identity for index in self.indices}
         entry_axes = self.entry_axes
         parts = [
             (str(self.shape[a]), indexed[a] if a in indexed else entry_axes.index(self.follows[a]))
             for a in self.rows
         ]
-        return (
-            tuple(parts),
-            tuple(str(self.iteration_shape[axis]) for axis in entry_axes),
-            self.wraps,
-        )
+        return tuple(parts), tuple(str(self.iteration_shape[axis]) for axis in entry_axes)
+
+
+def by_destinations(sites: Iterable[ScatterSite]) -> list[list[ScatterSite]]:
+    """The groups that could share a sort."""
+    groups = defaultdict(list)
+    for site in sites:
+        groups[site.destinations, context_of(site.node)].append(site)
+    return list(groups.values())

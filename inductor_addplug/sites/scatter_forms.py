@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..graph.laziness import fused_gathers, is_expanding
 from ..graph.nodes import (
     DTYPES,
     FLOAT_DTYPES,
@@ -21,10 +22,11 @@ from ..graph.nodes import (
     value,
     viewed,
 )
-from ..graph.shapes import is_empty
+from ..graph.shapes import is_empty, same_sizes
 from ..report import Refusal
 from .scatter import Index, ScatterSite
 from .scatter_checks import check_broadcast, check_dtypes, check_source_shape
+from .sortedness import is_sorted
 
 Arguments = dict[str, Any]
 Read = ScatterSite | Refusal
@@ -63,6 +65,8 @@ def _reader(read_form: Callable[[Node, Arguments], Read]) -> Callable[[Node], Re
             combiner=combiner,
             include_self=given.get("include_self", True),
             is_uniform=number is not None and math.isfinite(number),
+            gathers=_gathers_rows(site),
+            is_sorted=site.is_flat and is_sorted(site.indices[0].node, not site.wraps),
         )
 
     return read
@@ -123,7 +127,7 @@ def indexed_site(
         value(base if "fetches" in fields else node),
         iteration_shape=(*sizes[:start], *picked, *sizes[start:]),
         indices=tuple(
-            Index(index, axis, start + len(picked), _identity(index, range(-len(picked), 0)))
+            Index(index, axis, start + len(picked), identity_of(index, range(-len(picked), 0)))
             for axis, index in indexed.items()
         ),
         follows={axis: i if i < start else i + len(picked) for i, axis in enumerate(others)},
@@ -154,7 +158,7 @@ def read_scatter(node: Node, given: Arguments) -> Read:
         node,
         value(node),
         iteration_shape=space,
-        indices=(Index(index, axis, len(space), _identity(index, entry_axes)),),
+        indices=(Index(index, axis, len(space), identity_of(index, entry_axes)),),
         follows={other: other for other in others},
         column_axes=columns,
         base=given["self"],
@@ -194,12 +198,17 @@ def read_bag_backward(node: Node, given: Arguments) -> Read:
         indices = (Index(index, 0, 2, node),)
         return ScatterSite(node, value(node), space, indices, column_axes=frozenset(), **fields)
     index = given["indices"]
-    space, indices = (value(index).shape[0], width), (Index(index, 0, 1, _identity(index, [-1])),)
+    space, indices = (value(index).shape[0], width), (Index(index, 0, 1, identity_of(index, [-1])),)
     fields |= {"column_axes": frozenset({1}), "sums_in_stages": True}
     return ScatterSite(node, value(node), space, indices, **fields)
 
 
-def _identity(index: Node, axes: Sequence[int]) -> Hashable:
+def _gathers_rows(site: ScatterSite) -> bool:
+    gathers = filter(is_expanding, fused_gathers([site.node]))
+    return any(same_sizes(value(gather).shape, site.iteration_shape) for gather in gathers)
+
+
+def identity_of(index: Node, axes: Sequence[int]) -> Hashable:
     """Layers each take a fresh view of one index, and this sees through the views."""
     tensor = value(index)
     strides = [

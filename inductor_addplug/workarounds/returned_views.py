@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from ..graph.building import call, erase_unused
 from ..graph.nodes import is_alias, value
 from ..graph.shapes import same_sizes
+from . import faults
 
 
 def outputs_that_view_inputs() -> list[PlainAOTOutput]:
@@ -25,6 +26,8 @@ def outputs_that_view_inputs() -> list[PlainAOTOutput]:
 
 def view_the_inputs(graph: Graph, write_backs: list[Node]) -> None:
     """Takes each such view anew, from the input into which one of `write_backs` copies."""
+    if not faults.RETURNED_VIEWS.is_present:
+        return
     output, views = graph.output_node(), outputs_that_view_inputs()
     inputs = {copy.args[1]: copy.args[0] for copy in write_backs if _moves(copy)}
 

@@ -144,7 +144,7 @@ def _planning(program):
 
     with contextlib.ExitStack() as stack:
         if program.few_cores:
-            stack.enter_context(with_card(sm_count=2))
+            stack.enter_context(with_card(sm_count=2, long_radix_sort_entries=0))
         for name, module in list(sys.modules.items()):
             if (
                 name.startswith("inductor_addplug.")

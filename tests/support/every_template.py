@@ -5,7 +5,7 @@ import sys
 import torch
 
 from inductor_addplug import ops
-from support.harness import FORCE, check, picks, rand, skewed
+from support.harness import FORCE, check, picks, pinned, rand, skewed
 
 
 def whole(*shape, dtype=torch.float32):
@@ -33,6 +33,23 @@ def add_rows(table, index, rows):
     return table.index_add_(0, index, rows)
 
 
+def pool(x, index):
+    return x.new_zeros(37, x.shape[1]).index_add(0, index, x)
+
+
+def pool_runs(x, starts):
+    return pool(x, starts.cumsum(0))
+
+
+def both_ends(x, src, dst, weight):
+    message = x[src] * weight[:, None]
+    return torch.zeros_like(x).index_add(0, dst, message).index_add(0, src, -message)
+
+
+def merge(kept, index, merged):
+    return kept.scatter_add(1, index[..., None].expand_as(merged), merged)
+
+
 def scans(dim):
     return lambda x: (x.cumsum(dim) + 1, *x.cummax(dim), x.flip(dim).cumsum(dim).flip(dim))
 
@@ -56,13 +73,29 @@ CASES = [
     case("row_tiles", torch.add, lambda: (rand(3, 131, 77), rand(3, 77, 131).mT), dynamic=True),
     case("atomic_rows", propagate, lambda: graph(301, 5003, 3)),
     case("atomic_rows", propagate, lambda: graph(11, 5003, 3)),
-    case("counting_scatter", propagate, lambda: graph(1001, 40_001, 129)),
+    case("counting_sort", propagate, lambda: graph(1001, 40_001, 129)),
     case(
-        "partial_sums", propagate, lambda: graph(301, 9001, 136), dynamic=True, grad=True, slack=99
+        "sorted_segments",
+        propagate,
+        lambda: graph(301, 9001, 136),
+        dynamic=True,
+        grad=True,
+        slack=99,
     ),
     case("sorted_segments", propagate, lambda: graph(301, 9001, 67), deterministic=True),
-    case("list_partial_sums", propagate, lambda: graph(70_001, 1_100_001, 3), deterministic=True),
+    case("radix_lists", propagate, lambda: graph(70_001, 1_100_001, 3), deterministic=True),
     case("sort_keys", propagate, lambda: graph(301, 3001, 67), deterministic=True, options={}),
+    case("partial_sums", propagate, lambda: graph(5, 40_001, 1)),
+    case("atomic_rows", propagate, lambda: graph(11, 5003, 67), options=pinned("Atomics")),
+    case("counting_sort", pool, lambda: (whole(9001, 67), skewed(5, 9001).sort().values)),
+    case("counting_sort", pool_runs, lambda: (whole(9001, 67), picks(999, 9001) == 0)),
+    case("atomic_rows", both_ends, lambda: graph(301, 5003, 3)),
+    case(
+        "single_launch",
+        merge,
+        lambda: (whole(7, 33, 67), picks(33, 7, 19), whole(7, 19, 67)),
+        options={},
+    ),
     case("sddmm", attend, lambda: heads(301, 3001, 3, 40), grad=True, slack=99),
     case("private_replicas", propagate, lambda: graph(11, 9001, 3), deterministic=True),
     case("single_launch", propagate, lambda: graph(11, 77, 300), options={}),

@@ -87,5 +87,9 @@ if __name__ == "__main__":
 
     offline.pretend(offline.H100)
     found = {name: offline.describe(*case) for name, case in CASES.items()}
+    torch.use_deterministic_algorithms(True)
+    found["repeatable"] = offline.describe(*CASES["dynamic_graph"])
+    found["long_repeatable"] = offline.describe(*CASES["narrow_graph"])
+    torch.use_deterministic_algorithms(False)
     found["late"] = offline.compiled_late(*CASES["graph"])
     json.dump(found | {"heads": offline.describe(sums_by_head, HEADS, kind="red")}, sys.stdout)

@@ -157,6 +157,11 @@ def check(fn, *args, runs, grad=False, slack=1, **kwargs):
     return run
 
 
+def pinned(strategy):
+    """Options that give each scatter this strategy, by the name of its class, if it can serve."""
+    return {**FORCE, "addplug._strategy": strategy}
+
+
 def with_card(**changes):
     """Makes plans see a card that differs from the real one. A cost may be given by its name."""
     costs = {name: changes.pop(name) for name in list(changes) if hasattr(Costs, name)}

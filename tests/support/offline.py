@@ -158,6 +158,7 @@ def binaries(name, source):
             "registers": int(re.search(r"REG:(\d+)", dump)[1]),
             "widens_an_overflow": bool(re.search(r"mul\.wide.*, 2147483648;", kernel.asm["ptx"])),
             "atomic_columns": _columns_of_atomics(kernel.asm["ttgir"]),
+            "acquires": len(re.findall(r"CCTL\.IVALL", dump)),
             "spills": len(re.findall(r"\bSTL\b", dump)),
             "accesses": Counter(
                 f"{kind.replace('GSTS', 'G')}{_bits(tail)}" for kind, tail in accesses

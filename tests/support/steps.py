@@ -88,6 +88,23 @@ SCATTERS = [
     "{base}.index_add({d}, {to}[2:], {x}[{at}2:])",
     "{table}.index_add({d}, {to}[::8], {x}[{at}::8])",
     "(r := {base}.index_add({d}, {to}, {x})).as_strided(r.shape[-1:], r.stride()[-1:]) * 2",
+    # Indices that the graph shows to be sorted, and some that only look so.
+    "{base}.index_add({d}, {to}.sort(descending={switch}).values, {x})",
+    "{base}.movedim({d}, 0).index_put((({to} - 1).sort().values,), {x}.movedim({d}, 0), True)",
+    "{y}.index_add({d}, {flags}.cumsum(0).clamp(max={x}.size({d}) - 1), {x})",
+    "{y}.movedim({d}, 0).index_put(({flags}.cumsum(0) - 1,), {x}.movedim({d}, 0), True)",
+    "{y}.index_add({d}, ({flags} * 3 - 1).cumsum(0).clamp(0, {x}.size({d}) - 1), {x})",
+    "{y}.index_add({d}, torch.searchsorted({src}.sort().values, {to}.sort().values if {switch} "
+    "else {to}).clamp(max={x}.size({d}) - 1), {x})",
+    # Siblings, and scatters that must stay apart.
+    "{zeros}.index_add({d}, {to}, {x}) + {zeros}.scatter_add({d}, {spread}, {y})",
+    "torch.add({zeros}.index_add({d}, {to}, {x}), {base}.index_add({d}, {to}.flip(0), {y}), "
+    "alpha=1 + {switch})",
+    "(r := {base}.index_add({d}, {to}, {x})).index_add({d}, {to}.flip(0), -{x}) + "
+    "(r if {switch} else 1)",
+    "torch.cat([{zeros}.index_add({d}, {to}, {x}), {y}.index_add({d}, {to} % {x}.size({d}), {x}), "
+    "{x}.new_zeros({row}.shape).index_add({d}, {to} * 0, {x} * 2)], {d})",
+    "(r := {x}.index_add({d}, {dst}, {values})).index_add({d}, {src}, r[{at}{dst}])",
     _extreme := "{base}.scatter_reduce({d}, {spread}, {x}, {reduce}, include_self={switch})",
     _index_extreme := "{base}.index_reduce({d}, {to}.long(), {x}, {reduce}, include_self={switch})",
     _mean := "{base}.scatter_reduce({d}, {spread}, {x}, 'mean', include_self={switch})",
@@ -101,6 +118,10 @@ GRAPHS = [
     "torch.zeros_like({x}).index_add({d}, {dst}, {x}[{at}{src}] * {values}[..., :1])",
     "torch.zeros_like({x}).index_add({d}, {dst}, torch.complex({x}, {y})[{at}{src}].imag * 2)",
     "torch.zeros_like({x}).index_add({d}, {dst}, torch.complex({x}, {y})[{at}{src}].angle() * 0)",
+    # Backward scatters by the forward's index, so its ordering may be saved.
+    "torch.zeros_like({x}).index_add({d}, {dst}, {x}[{at}{dst}] * {y}[{at}{src}])",
+    "(i := {dst} - {switch} * 1, torch.zeros_like(a := {x}.movedim({d}, 0)).index_put((i,), "
+    "a[i] * a.index_select(0, {dst}), True))[-1]",
     # These messages round in half precision, and the gradient compares them with their extreme.
     _weighted_extreme := "torch.zeros_like({x}).scatter_reduce({d}, {dst}.view({along})"
     ".expand_as({values}), {x}[{at}{src}] * {edge}.view({along}) * 0.37, {reduce}, "

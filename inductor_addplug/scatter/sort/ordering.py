@@ -1,29 +1,98 @@
-"""Orderings: the entries, listed so that those of one row are neighbours."""
+"""Orderings as a lowering reads them: the entries, listed so that those of a row are neighbours."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch._inductor import ir
 from torch._inductor.virtualized import ops
 
 from ...inductor.buffers import reader
 from ...inductor.sizes import Expr
+from ..hoisting import Carry, Hoister
+from .workspace import Counters
+
+Lookup = Callable[[Expr], Any]
+
+
+class Hubs(NamedTuple):
+    """The long rows, which are cut into pieces. `sorted_segments` says how they are summed."""
+
+    capacity: Expr  # the most pieces that there can be
+    piece_count: Lookup
+    hub_count: Lookup
+    nth: Lookup
+    counters: Counters
 
 
 @dataclass(frozen=True)
 class Ordering:
-    """Segment `s` fills `count(s)` positions from `first(s)` on."""
+    """`layout.py` explains the parts."""
 
-    entries: Any  # a tensor: the entry at each position
     segments: Expr
-    first: Callable[[Expr], Any]
-    count: Callable[[Expr], Any]
-    row_at: Callable[[Expr], Any] | None = None  # by position, if the sort left that at hand
-    touched_rows_only: bool = False  # segment `s` is then of `row_at(s)`, and otherwise of row `s`
+    entry: Callable[[Expr], Expr]  # by position
+    start: Lookup  # by segment
+    count: Lookup
+    first: Lookup  # by item
+    length: Lookup
+    row: Lookup
+    hoister: Hoister  # Scatters that share the ordering share what is stored in its order.
+    hubs: Hubs | None = None
 
-    def entry(self, position: Expr) -> Expr:
-        number, (size,) = reader(self.entries)(position), self.entries.get_size()
-        return ops.indirect_indexing(
-            ops.to_dtype(number, torch.int64), size, check=False, wrap_neg=False
-        )
+    @classmethod
+    def of_ranges(cls, rows: Expr, start: Lookup, count: Lookup) -> "Ordering":
+        """Of entries that are in order already, with a known range for each row."""
+
+        def row(item: Expr) -> Any:
+            return ops.index_expr(item, torch.int64)
+
+        return cls(rows, lambda position: position, start, count, start, count, row, Hoister())
+
+
+class Extents(NamedTuple):
+    segments: Expr
+    entries: Expr
+    pieces: Expr
+    offsets: dict[str, Expr]
+
+
+class Source(NamedTuple):
+    """The sort behind an ordering, where it runs in the same graph."""
+
+    is_sorted: bool
+    carry: Carry
+    keep_entries: Callable[[], None]  # It stores the entries' numbers only if asked to.
+
+
+def read_ordering(
+    tensor: ir.TensorBox,
+    extents: Extents,
+    counters: Counters,
+    source: Source | None = None,
+) -> Ordering:
+    read, at = reader(tensor), extents.offsets
+
+    def part(name: str) -> Lookup:
+        return lambda number: read(at[name] + number)
+
+    def entry(position: Expr) -> Expr:
+        if source and source.is_sorted:
+            return position
+        if source:
+            source.keep_entries()
+        number = ops.to_dtype(part("entries")(position), torch.int64)
+        return ops.indirect_indexing(number, extents.entries, check=False, wrap_neg=False)
+
+    hubs = Hubs(extents.pieces, part("piece_count"), part("hub_counts"), part("nths"), counters)
+    return Ordering(
+        extents.segments,
+        entry,
+        start=part("starts"),
+        count=part("counts"),
+        first=part("firsts"),
+        length=part("lengths"),
+        row=part("rows"),
+        hoister=Hoister(entry, source.carry if source else None),
+        hubs=hubs,
+    )

@@ -11,7 +11,7 @@ from torch._inductor.virtualized import ops
 from ... import report
 from ...graph.nodes import value
 from ...hardware.targets import Gpu
-from ...inductor.buffers import counting, pointwise, reader
+from ...inductor.buffers import pointwise, reader
 from ...inductor.retarget import Lowered, retarget
 from ...inductor.sizes import Expr
 from ...report import Refusal
@@ -19,10 +19,10 @@ from ...settings import Settings
 from ...sites.scatter import ScatterSite
 from ..bag_gradient import bag_of_each_lookup
 from ..operands import Operands, Tensors
-from ..plan import ScatterPlan, plan_bags
+from ..plan import Segments, plan_bags
 from ..problem import problem_of
 from ..sort.ordering import Ordering
-from .segmented import Sorted, sum_segments
+from .segmented import sum_segments
 
 
 def claim_bags(sites: Sequence[ScatterSite], gpu: Gpu, settings: Settings) -> None:
@@ -57,11 +57,11 @@ def _offsets(given: Mapping[str, Any]) -> Any:
     return offsets
 
 
-def _lower(site: ScatterSite, gpu: Gpu, plan: ScatterPlan, lowered: Lowered) -> Sequence[Any]:
+def _lower(site: ScatterSite, gpu: Gpu, plan: Segments, lowered: Lowered) -> Sequence[Any]:
     given = lowered(site.bag)
     tensors, offsets = _tensors(given), _offsets(given)
     operands, (_, *extras) = Operands(site, tensors, gpu), value(site.node)
-    lookups, device = operands.entries, operands.device
+    lookups = operands.entries
     begin = _boundaries(offsets, lookups)
 
     def length(bag: Expr) -> Any:
@@ -79,8 +79,7 @@ def _lower(site: ScatterSite, gpu: Gpu, plan: ScatterPlan, lowered: Lowered) -> 
         )
         return ops.sub(end, first)
 
-    ordering = Ordering(counting(lookups, device), operands.rows, begin, length)
-    sums = sum_segments(operands, plan, Sorted(ordering))
+    sums = sum_segments(operands, plan, Ordering.of_ranges(operands.rows, begin, length))
 
     # ATen's backward reads the other outputs. Each device has its own shapes for them.
     loads = reader(tensors.indices[0]), length, lambda _: ops.constant(0, torch.int64)

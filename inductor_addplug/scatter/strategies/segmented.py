@@ -1,116 +1,112 @@
 """A segmented reduction: each row is summed in registers and stored once, with no atomics."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V, ops
-from torch.utils._sympy.functions import FloorDiv
 
+from ...hardware.tiles import Config
 from ...inductor.buffers import emit, stored
-from ...inductor.launch import Decision, Launch, Pointer, Producer
-from ...inductor.sizes import Expr, size_hint
+from ...inductor.launch import Decision, Launch, Pointer, Producer, dense_layout
+from ...inductor.sizes import Expr, ceil_div, size_hint
 from ..eviction import load_evictions, store_eviction
 from ..heads import Heads
-from ..hoisting import Hoister
 from ..operands import Load, Operands
-from ..plan import ScatterPlan
+from ..plan import Segments, TouchedRows
+from ..sort.layout import FAN_IN, PIECE
 from ..sort.ordering import Ordering
-from ..tiling import segment_tiles, upper_level_tile
-from .partial_sums import PartialSums
+from ..tiling import segment_tiles
 
-
-class Sorted:
-    """An ordering, and what the scatters that share it have derived from it."""
-
-    def __init__(self, ordering: Ordering) -> None:
-        self.ordering, self.hoister = ordering, Hoister(ordering.entry)
-        self._listed: dict[int, PartialSums] = {}
-
-    def partials_inside_rows(self, operands: Operands, length: int) -> PartialSums:
-        row_at = self.ordering.row_at or (lambda at: operands.row(self.ordering.entry(at)))
-
-        def partial_in(partial: Expr) -> Any:
-            ends = (row_at(partial * length + offset) for offset in (0, length - 1))
-            number, none = ops.index_expr(partial, torch.int64), ops.constant(-1, torch.int64)
-            return ops.where(ops.eq(*ends), number, none)
-
-        partials = PartialSums.among(FloorDiv(operands.entries, length), partial_in)
-        if operands.problem.entries // length < operands.gpu.costs.listed_partial_sums:
-            return partials
-        if length not in self._listed:
-            self._listed[length] = partials.listed(operands.device)
-        return self._listed[length]
+_UNROLL = 4
+_TILES_A_PROGRAM = 2  # They share the start of a program, which takes as long as a few entries.
 
 
 def sum_segments(
-    operands: Operands, plan: ScatterPlan, shared: Sorted, table: ir.TensorBox | None = None
+    operands: Operands,
+    plan: Segments | TouchedRows,
+    ordering: Ordering,
+    table: ir.TensorBox | None = None,
 ) -> ir.TensorBox:
     """The scatter's result: a new tensor, or `table` updated in place."""
-    ordering, reduction = shared.ordering, operands.reduction
-    width = operands.width
+    reduction, width, device = operands.reduction, operands.width, operands.device
     heads = Heads.of(operands) if plan.large else Heads(1, width)
-    message = heads.split(operands.message)
+    by_entry, hubs = heads.split(operands.message), ordering.hubs
 
-    def unsorted_message(position: Expr, head: Expr, within: Expr) -> Any:
-        return message(ordering.entry(position), head, within)
-
-    def level(item: Sequence[Load], count: Expr) -> list[Producer]:
-        return operands.state_producers(item, [count, heads.count, heads.width])
+    def by_position(position: Expr, head: Expr, within: Expr) -> Any:
+        return by_entry(ordering.entry(position), head, within)
 
     hoisted = None
     if plan.large and width != 1:
-        hoisted = shared.hoister.hoist(operands.message, operands.entries, heads, operands.device)
-    item = operands.lifted(hoisted or unsorted_message)
-    levels = [level(item, operands.entries)]
-    itemsize, head_width = _narrowest_itemsize(levels[0][0], operands), size_hint(heads.width)
-    tiles = segment_tiles(head_width, itemsize, hoisted is not None, plan.tune)
-    for number, fan_in in enumerate(plan.fan_ins):
-        partials = shared.partials_inside_rows(operands, math.prod(plan.fan_ins[: number + 1]))
-        tile = upper_level_tile(head_width) if number else tiles[0]
-        item = list(map(heads.split, partials.totals(item, heads, fan_in, operands, tile)))
-        levels.append(level(item, partials.room))
+        hoisted = ordering.hoister.hoist(
+            operands.message, operands.entries, heads, device, may_launch=plan.hoists_apart
+        )
+    gathers = hoisted is not None or (plan.large and operands.problem.gathers)
+    message = operands.state_producers(
+        operands.lifted(hoisted or by_position), [operands.entries, heads.count, heads.width]
+    )
+    itemsize = _narrowest_itemsize(message[0], operands)
+    tiles = segment_tiles(size_hint(heads.width), itemsize, gathers, plan.tune)
+    pieces = hubs.capacity if hubs else 0
 
-    def by_segment(load: Load) -> Producer:
-        return Producer(load, [ordering.segments], torch.int64)
+    def grid(tile: Config) -> Expr:
+        """Programs take turns on the tiles, since only the device knows how many hold pieces."""
+        blocks = heads.tile_count(1, tile)
+        enough = -(-2 * operands.gpu.resident_programs // max(size_hint(blocks), 1))
+        for_pieces = sympy.Min(ceil_div(pieces, tile["ROWS"]), enough)
+        return blocks * sympy.Max(
+            ceil_div(ordering.segments, tile["ROWS"] * _TILES_A_PROGRAM), for_pieces, 1
+        )
 
+    def by_item(load: Load) -> Producer:
+        return Producer(load, [ordering.segments + pieces], torch.int64)
+
+    sizes = {"segments": ordering.segments, "width": width, **heads.sizes}
     producers: dict[str, Any] = {
-        "first_of": by_segment(ordering.first),
-        "count_of": by_segment(ordering.count),
+        "first_of": by_item(ordering.first),
+        "length_of": by_item(ordering.length),
+        "row_of": by_item(ordering.row),
         "base": Producer(operands.base, [operands.rows, width], operands.dtype),
-        "levels": levels,
+        "message": message,
     }
-    destination: dict[str, Any]
-    if ordering.touched_rows_only and ordering.row_at:
-        producers["row_of"] = by_segment(ordering.row_at)
-        destination = {"updates": {"table": Pointer(table, operands.offsets_in(table))}}
-    else:
-        destination = {"results": [operands.layout()], "space": operands.space()}
+    updates = {} if table is None else {"table": Pointer(table, operands.offsets_in(table))}
+    arrays = {}
+    if hubs:
+        sizes |= {"PIECE": PIECE, "FAN_IN": FAN_IN, "at_arrivals": hubs.counters.at_arrivals}
+        producers |= {
+            "piece_count": by_item(hubs.piece_count),
+            "hub_count_of": by_item(hubs.hub_count),
+            "nth_of": by_item(hubs.nth),
+        }
+        updates["workspace"] = Pointer(hubs.counters.tensor, starts_zeroed=True)
+        for number, dtype in enumerate(reduction.monoid.dtypes):
+            arrays[f"partials{number}"] = dense_layout(device, dtype, [pieces * width + 1])
     launch = Launch(
         "sorted_segments",
         configs=lambda _: tiles,
-        grid=lambda tile: heads.tile_count(ordering.segments, tile),
-        sizes={"segments": ordering.segments, **heads.sizes},
+        grid=grid,
+        sizes=sizes,
         options={
             "dtypes": reduction.monoid.dtypes,
-            "fan_ins": plan.fan_ins,
             "has_heads": heads.count != 1,
+            "has_hubs": hubs is not None,
             "in_place": table is not None,
-            "gathers": hoisted is not None,
-            # Deeper unrolling speeds up the longest rows, if it costs no registers.
-            "top_unroll": 8 if itemsize == 4 else 4,
+            "gathers": gathers,
+            "unroll": _UNROLL,
         },
         producers=producers,
         functions=reduction.functions,
+        updates=updates,
+        arrays=arrays,
+        results=[operands.layout()] if table is None else [],
+        space=operands.space() if table is None else None,
         aligned=[width],
         decisions=[Decision(operands.site.node, plan.reason)],
         load_eviction=load_evictions(operands),
         store_eviction=store_eviction(operands),
-        **destination,
     )
-    results = emit(launch, operands.device)
+    results = emit(launch, device)
     return results[0] if table is None else table
 
 

@@ -1,34 +1,54 @@
-"""Which scans may share a launch."""
+"""Which sites may share a launch, and the one node that then stands for them."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch._inductor import inductor_prims
 from torch._ops import HigherOrderOperator
 from torch.fx import Node
 
-from ..graph.nodes import ancestors, context_of, reached
-from ..sites.scan import ScanSite
+from ..graph.nodes import ancestors, context_of, reached, value
 
 # Inductor's own random numbers are pure functions of a seed.
 _SEEDED_DRAWS = (inductor_prims.lookup_seed, inductor_prims.random, inductor_prims.randint)
 
-Fits = Callable[[Sequence[ScanSite]], bool]
+
+class _HasNode(Protocol):
+    @property
+    def node(self) -> Node: ...
 
 
-def group_scans(sites: Sequence[ScanSite], fits: Fits) -> Iterator[list[ScanSite]]:
+Site = TypeVar("Site", bound=_HasNode)
+
+
+def group_siblings(
+    sites: Sequence[Site], fits: Callable[[Sequence[Site]], bool]
+) -> Iterator[list[Site]]:
     """The caller must merge each group before it asks for the next, as that adds dependencies."""
     waiting = list(sites)
     while waiting:
         yield _take_group(waiting, fits)
 
 
-def _take_group(waiting: list[ScanSite], fits: Fits) -> list[ScanSite]:
-    """The first scan, and others of its geometry that neither feed it nor need it."""
+def merge_nodes(nodes: Sequence[Node], function: Callable[..., Any], args: Any) -> Node:
+    """A call that gives all the nodes' values, from which each then takes its own."""
+    # Inductor sorts the graph after our pass, which moves this node below all its inputs.
+    with nodes[0].graph.inserting_before(nodes[0]):
+        shared = nodes[0].graph.call_function(function, args)
+    shared.meta = nodes[0].meta | {"val": list(map(value, nodes))}
+    for number, node in enumerate(nodes):
+        node.target, node.args, node.kwargs = operator.getitem, (shared, number), {}
+    return shared
+
+
+def _take_group(waiting: list[Site], fits: Callable[[Sequence[Site]], bool]) -> list[Site]:
+    """The first site, and others that fit with it and neither feed it nor need it."""
     group = [first := waiting.pop(0)]
     related, movable = _lineage(first.node), _between_side_effects(first.node)
     for site in list(waiting):
-        if site.node in related or site.node not in movable or site.geometry != first.geometry:
+        if site.node in related or site.node not in movable:
             continue
         if context_of(site.node) == context_of(first.node) and fits([*group, site]):
             group.append(site)
@@ -40,7 +60,7 @@ def _take_group(waiting: list[ScanSite], fits: Fits) -> list[ScanSite]:
 def _between_side_effects(node: Node) -> set[Node]:
     """The nodes that follow this one before the next side effect, such as a random draw.
 
-    Grouping delays whatever needs the earlier scan, which is harmless only among these.
+    Grouping delays whatever needs the earlier site, which is harmless only among these.
     """
     following = set()
     while (node := node.next).op != "output" and not _has_side_effect(node):

@@ -1,0 +1,27 @@
+"""Reordering inlined statements, so that their loads are in flight together."""
+
+import ast
+from collections import defaultdict
+
+
+def overlap_loads(code: str) -> list[str]:
+    """The statements by how many loads they wait for, one after another. Each name is set once.
+
+    A barrier ends each level. The assembler would otherwise save registers by finishing one chain
+    of loads before it starts the next.
+    """
+    ready: dict[str, int] = {}
+    levels: dict[int, list[str]] = defaultdict(list)
+    for statement in ast.parse(code).body:
+        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+        level, text = (
+            max((ready.get(name.id, 0) for name in names), default=0),
+            ast.unparse(statement),
+        )
+        levels[level].append(text)
+        targets = (name.id for name in names if isinstance(name.ctx, ast.Store))
+        ready |= dict.fromkeys(targets, level + ("tl.load(" in text))
+    lines = []
+    for _, texts in sorted(levels.items()):
+        lines += [*texts, *["tl.debug_barrier()"] * any("tl.load(" in text for text in texts)]
+    return lines

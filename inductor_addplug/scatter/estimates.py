@@ -1,0 +1,54 @@
+"""The microseconds that each part of a plan takes. `benchmarks/calibrate.py` measures the terms."""
+
+from ..graph.nodes import accumulator_type
+from ..hardware.targets import SECTOR_BYTES, Gpu
+from ..settings import Settings
+from .problem import ScatterProblem
+from .tiling import single_launch_tile, stays_cached
+
+_ROW_BYTES = 64  # An ordering has eight words for each row, which are written and then read.
+
+
+def launch(gpu: Gpu, settings: Settings) -> float:
+    """Most steps wait on the host, so a launch counts for the host's time."""
+    costs = gpu.costs
+    by_launcher = {
+        "python": costs.python_launch,
+        "cpp_wrapper": costs.cpp_wrapper_launch,
+        "cuda_graphs": costs.cuda_graphs_launch,
+    }
+    return 0 if settings.as_if_large else by_launcher[settings.launcher]
+
+
+def sort(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> float:
+    costs = gpu.costs
+    latency, each = costs.sort_latency, costs.sort_entry
+    if problem.is_sorted:
+        each = costs.sorted_entry
+    elif settings.deterministic:
+        latency, each = costs.radix_latency, costs.radix_entry
+    fixed = 0 if settings.as_if_large else 2 * launch(gpu, settings) + latency
+    return fixed + problem.entries * each + problem.rows * _ROW_BYTES * costs.byte
+
+
+def segments(problem: ScatterProblem, gpu: Gpu) -> float:
+    row_bytes = problem.width * problem.dtype.itemsize
+    fetched = max(row_bytes, SECTOR_BYTES * (1 if problem.rows_contiguous else problem.width))
+    byte = gpu.costs.gathered_byte if problem.gathers else gpu.costs.byte
+    return problem.entries * max(gpu.costs.segment_entry, fetched * byte)
+
+
+def atomics(problem: ScatterProblem, gpu: Gpu, replicas: int) -> float:
+    """Each replica of the accumulator is filled and read once. A direct one is only filled."""
+    costs = gpu.costs
+    sector = costs.cached_atomic_sector if stays_cached(problem, gpu) else costs.atomic_sector
+    passes = max(2 * replicas, 1) * problem.cells * accumulator_type(problem.dtype).itemsize
+    return problem.entries * (costs.atomic_entry + problem.sectors * sector) + passes * costs.byte
+
+
+def single_launch(problem: ScatterProblem, gpu: Gpu) -> float:
+    """Its many short programs start while the base is being read and written."""
+    tile = single_launch_tile(problem)
+    programs = -(-problem.rows // tile["ROWS"]) * -(-problem.width // tile["COLUMNS"])
+    hidden = 2 * problem.cells * problem.dtype.itemsize * gpu.costs.byte
+    return max(programs * gpu.costs.single_launch_program - hidden, 0) + segments(problem, gpu)

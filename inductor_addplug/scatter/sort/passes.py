@@ -1,0 +1,63 @@
+"""The passes of a long radix sort, at two launches each."""
+
+from typing import Any
+
+import sympy
+from torch._inductor.virtualized import ops
+
+from ...hardware.tiles import Config
+from ...inductor.buffers import as_producer, emit
+from ...inductor.launch import Launch, Pointer, Producer, dense_layout
+from ...inductor.sizes import Expr, ceil_div
+from ..operands import Destinations
+from .layout import PAUSE_NS
+from .plan import LongRadixSort
+from .workspace import Counters
+
+_UPSWEEP_WARPS = 4
+
+
+def sort_by_passes(
+    destinations: Destinations, plan: LongRadixSort, counters: Counters
+) -> dict[str, Producer]:
+    """The rows in ascending order, and the entry that each came from."""
+    entries, device, dtype = destinations.entries, destinations.device, counters.tensor.get_dtype()
+    tile, digits = plan.sweep, plan.sweep["DIGITS"]
+    tiles = sympy.Max(ceil_div(entries, tile["TILE"]), 1)
+    workspace = {"workspace": Pointer(counters.tensor)}
+
+    def run(
+        template: str, config: Config, grid: Expr, arrays: dict[str, Expr], **fields: Any
+    ) -> list[Any]:
+        layouts = {name: dense_layout(device, dtype, [size]) for name, size in arrays.items()}
+        launch = Launch(template, lambda _: [config], lambda _: grid, arrays=layouts, **fields)
+        return emit(launch, device)
+
+    key = Producer(destinations.row, [entries], dtype)
+    entry = Producer(lambda at: ops.index_expr(at, dtype), [entries], dtype)
+    for number in range(plan.passes):
+        sizes = {"entries": entries, "tiles": tiles, "low_bit": number * tile["DIGIT_BITS"]}
+        (counts,) = run(
+            "radix_upsweep",
+            tile | {"num_warps": _UPSWEEP_WARPS},
+            tiles,
+            {"counts": digits * tiles},
+            sizes=sizes | {"counters": counters.tensor.get_numel()},
+            options={"is_first": number == 0},
+            producers={"key_of": key},
+            updates={} if number else workspace,
+        )
+        moved = {"next_keys": entries, "next_order": entries}
+        keys, order, *_ = run(
+            "radix_downsweep",
+            tile,
+            digits + tiles,
+            moved | {"scanned": digits * (tiles + 1), "all_words": tiles * tile["TILE"]},
+            # Each launch counts in words of its own.
+            sizes=sizes | {"at_phases": counters.at_phases + 1 + number},
+            options={"pause_ns": PAUSE_NS},
+            producers={"key_of": key, "entry_of": entry},
+            updates=workspace | {"tallied": Pointer(counts)},
+        )
+        key, entry = as_producer(keys), as_producer(order)
+    return {"key_of": key, "entry_of": entry}

@@ -1,0 +1,79 @@
+"""Accumulators, which take atomics that cannot go to the result itself, and their replicas."""
+
+import functools
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.virtualized import ops
+
+from ...hardware.targets import WARP
+from ...inductor.buffers import by_row, emit, filled, stored
+from ...inductor.launch import Launch, Pointer, Producer, dense_layout
+from ...inductor.sizes import Expr, ceil_div
+from ...monoids import State
+from ..operands import Load, Operands
+from ..plan import ATOMIC_VECTOR, pads_rows
+
+_INLINE_REPLICAS = 8  # The finishing kernel reads at most so many for one element.
+_REPLICA_FAN_IN = 64
+
+
+class Accumulators:
+    """They lie as `[replica, row, column]`. One more column counts the entries if need be."""
+
+    def __init__(self, operands: Operands, replicas: int) -> None:
+        self.operands, self.replicas, reduction = operands, replicas, operands.reduction
+        rows, columns = operands.rows, operands.width + int(reduction.needs_count)
+        is_padded = reduction.needs_count or pads_rows(operands.problem, operands.gpu)
+        if is_padded and operands.gpu.has_vector_atomics and columns.is_number and columns > 2:
+            columns = ATOMIC_VECTOR * ceil_div(columns, ATOMIC_VECTOR)
+        self.columns, self.cells = columns, rows * columns
+        # An atomic combines a single value.
+        (self.dtype,), (identity,) = reduction.monoid.dtypes, reduction.monoid.identity
+        tensor = filled(identity, replicas * self.cells, self.dtype, operands.device)
+        self.pointer = Pointer(
+            tensor, lambda replica, row, column: (replica * rows + row) * columns + column
+        )
+
+    def message(self, operands: Operands) -> Producer:
+        (lifted,), width = operands.lifted(operands.message), operands.width
+
+        def padded(entry: Expr, column: Expr) -> Any:
+            place, end = (ops.index_expr(number, torch.int32) for number in (column, width))
+            return ops.masked(ops.lt(place, end), lambda: lifted(entry, column), 1)
+
+        load = lifted if self.columns == width else padded
+        return Producer(load, [operands.entries, self.columns], self.dtype)
+
+    def result(self) -> ir.TensorBox:
+        operands, reduction = self.operands, self.operands.reduction
+        read, replicas = by_row(self.pointer.tensor, self.cells), self.replicas
+        while replicas > _INLINE_REPLICAS:
+            fan_in = min(replicas, _REPLICA_FAN_IN)
+            replicas //= fan_in
+            read = self._partial_sums(read, replicas, fan_in)
+
+        def total(row: Expr, column: Expr) -> State:
+            cell = row * self.columns + column
+            states: list[State] = [[read(replica, cell)] for replica in range(replicas)]
+            return functools.reduce(reduction.combine, states)
+
+        def finished(row: Expr, column: Expr) -> Any:
+            count = total(row, operands.width)[0] if reduction.needs_count else None
+            return reduction.finish(total(row, column), count, operands.base(row, column))
+
+        return stored(operands.lazy_output(finished), operands.layout())
+
+    def _partial_sums(self, read: Load, count: int, fan_in: int) -> Load:
+        device, cells = self.operands.device, self.cells
+        launch = Launch(
+            "partial_sums",
+            configs=lambda _: [{"COLUMNS": WARP, "num_warps": 1}],
+            grid=lambda tile: count * ceil_div(cells, tile["COLUMNS"]),
+            sizes={"cells": cells, "FAN_IN": fan_in, "PARTIALS": count},
+            producers={"replica_of": Producer(read, [count * fan_in, cells], self.dtype)},
+            functions=self.operands.reduction.functions,
+            arrays={"totals": dense_layout(device, self.dtype, [count * cells])},
+        )
+        return by_row(emit(launch, device)[0], cells)
