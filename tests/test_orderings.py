@@ -229,6 +229,17 @@ def test_an_exported_size_that_only_follows_from_a_symbol():
     assert size.args == (index, 0)
 
 
+def test_a_sort_takes_the_winners_of_an_empty_bag_as_cuda_marks_them():
+    def fn(grad, ids, offsets, sizes, winners):
+        arguments = grad, ids, offsets, ids * 0, sizes, winners, 7, False, 2, False, None
+        return torch.ops.aten._embedding_bag_backward(*arguments)
+
+    ids, winners = picks(7, 4), picks(7, 3, 5)
+    winners[1] = -1
+    offsets, sizes = torch.tensor([[0, 2, 2], [2, 0, 2]], device=DEVICE)
+    check(fn, rand(3, 5), ids, offsets, sizes, winners, runs="counting_sort", options=SEGMENTS)
+
+
 def differences(x, src, dst):
     """Its backward scatters by `dst` again, and by `src` for the first time."""
     message = (x[src] - x[dst]).tanh()

@@ -70,7 +70,7 @@ def _maximum_gradient(given: Mapping[str, Any]) -> Tensors:
         return ops.where(is_filled, read_grad(bag, column), ops.constant(0, grad.get_dtype()))
 
     source = pointwise(load, grad.get_size(), grad.get_dtype(), grad.get_device())
-    return Tensors(_zeros(given), [lowering.maximum(winners, 0)], source)
+    return Tensors(_zeros(given), [winners], source)
 
 
 def _zeros(given: Mapping[str, Any]) -> Any:

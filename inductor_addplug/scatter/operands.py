@@ -75,6 +75,8 @@ class Destinations:
         for index, load in zip(self.site.indices, self._indices, strict=True):
             extent = ops.index_expr(self.shape[index.axis], torch.int64)
             place = ops.to_dtype(load(point[: index.end]), torch.int64)
+            if self.site.clamps:
+                place = ops.maximum(place, zero)
             if self.site.wraps:
                 place = ops.where(ops.lt(place, zero), ops.add(place, extent), place)
             inside = ops.logical_and(ops.ge(place, zero), ops.lt(place, extent))

@@ -52,6 +52,7 @@ class ScatterSite:
     combiner: str = "sum"  # "sum", "mean", "amax" or "amin"
     include_self: bool = True
     wraps: bool = False  # A negative index counts from the end.
+    clamps: bool = False  # A negative index names the first row, and its value is zero.
     fetches: Fetch | None = None
     sums_in_stages: bool = False  # Eager does, so one long chain of atomics would be less accurate.
     is_uniform: bool = False  # Every entry has the same finite value.

@@ -196,6 +196,7 @@ def read_bag_backward(node: Node, given: Arguments) -> Read:
     if given["mode"] == BAG_MAXIMUM:  # Each column of each bag has a row of its own.
         space, index = (value(given["grad"]).shape[0], width), given["maximum_indices"]
         indices = (Index(index, 0, 2, node),)
+        fields["clamps"] = True  # On CUDA the winner of an empty bag is -1.
         return ScatterSite(node, value(node), space, indices, column_axes=frozenset(), **fields)
     index = given["indices"]
     space, indices = (value(index).shape[0], width), (Index(index, 0, 1, identity_of(index, [-1])),)

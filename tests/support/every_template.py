@@ -84,7 +84,7 @@ CASES = [
     ),
     case("sorted_segments", propagate, lambda: graph(301, 9001, 67), deterministic=True),
     case("radix_lists", propagate, lambda: graph(70_001, 1_100_001, 3), deterministic=True),
-    case("sort_keys", propagate, lambda: graph(301, 3001, 67), deterministic=True, options={}),
+    case("radix_sort", propagate, lambda: graph(301, 3001, 67), deterministic=True, options={}),
     case("partial_sums", propagate, lambda: graph(5, 40_001, 1)),
     case("atomic_rows", propagate, lambda: graph(11, 5003, 67), options=pinned("Atomics")),
     case("counting_sort", pool, lambda: (whole(9001, 67), skewed(5, 9001).sort().values)),
