@@ -18,6 +18,7 @@ from inductor_addplug.hardware.targets import SECTOR_BYTES
 from inductor_addplug.hardware.timing import device_microseconds
 
 FEW, MANY = 2**15, 2**21  # entries
+FEW_LAUNCHES, MANY_LAUNCHES = 48, 96  # With fewer, a CUDA graph hides behind the call itself.
 DEGREE = 16  # entries for each row
 CACHED_ROWS, ROWS = 2**14, 2**18
 WIDE, NARROW = 128, SECTOR_BYTES // 4
@@ -103,7 +104,9 @@ def launch(options: dict[str, Any]) -> float:
         calls()
         return statistics.median(timeit.repeat(calls, number=1, repeat=7)) * 1e4
 
-    return (microseconds(96) - microseconds(48)) / 48
+    return (microseconds(MANY_LAUNCHES) - microseconds(FEW_LAUNCHES)) / (
+        MANY_LAUNCHES - FEW_LAUNCHES
+    )
 
 
 def launches() -> Iterator[tuple[str, float]]:

@@ -181,6 +181,18 @@ def test_a_gather_that_backward_never_reads_saves_nothing():
     assert "atomic_rows" in Run([], modules[0]).templates
 
 
+def test_a_complex_gather_is_left_to_the_partitioner():
+    def fn(x, imaginary, src, dst):
+        table = torch.zeros_like(x).index_add(0, dst, x[src])
+        angles = torch.complex(table, imaginary)[src].angle()
+        return torch.zeros_like(table).index_add(0, dst, angles * 0)
+
+    x, imaginary = rand(3, 9, 4).transpose(0, 1).requires_grad_(), rand(9, 3, 4)
+    with generated_code() as modules:
+        total = plugged(fn, dynamic=True)(x, imaginary, picks(9, 30), picks(9, 30)).sum()
+    assert not torch.autograd.grad(total, x)[0].any() and Run([], modules[0]).templates
+
+
 def test_the_gradient_of_bags_is_summed_in_stages():
     def fn(table, ids):
         return F.embedding_bag(ids, table, mode="sum")

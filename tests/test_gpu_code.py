@@ -37,11 +37,16 @@ EXPECTED = {
 }
 
 
-@pytest.fixture(scope="module")
-def compiled():
-    done = python("-m", "support.gpu_code_cases", TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
+def compile_offline(*repeatable):
+    script = "-m", "support.gpu_code_cases", *repeatable
+    done = python(*script, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return compile_offline()
 
 
 def main_binaries(compiled, case):
@@ -71,16 +76,19 @@ def test_the_main_kernel_moves_sixteen_bytes_a_thread(compiled, case):
         assert "LDG128" in accesses and accesses.keys() & {"STG128", "REDG128"}, binary
 
 
-@pytest.mark.parametrize(("case", "waits"), [("graph", 2), ("repeatable", 3)])
-def test_each_wait_for_other_programs_acquires_their_stores(compiled, case, waits):
-    (sort,), sums = compiled[case]["binaries"].values()
-    assert sort["acquires"] >= waits and all(binary["acquires"] for binary in sums)
+def test_each_wait_for_other_programs_acquires_their_stores(compiled):
+    (sort,), sums = compiled["graph"]["binaries"].values()
+    assert sort["acquires"] >= 2 and all(binary["acquires"] for binary in sums)
 
 
-def test_a_long_repeatable_sum_takes_two_launches_for_each_of_three_digits(compiled):
-    found = compiled["long_repeatable"]
-    assert len(found["launches"]) == 8, found["launches"]
-    assert all(b[0]["acquires"] for name, b in found["binaries"].items() if "upsweep" not in name)
+@pytest.mark.slow
+def test_the_radix_sorts_take_few_launches_and_acquire_what_they_wait_for():
+    in_one, in_passes = compile_offline("dynamic_graph", "narrow_graph").values()
+    assert (len(in_one["launches"]), len(in_passes["launches"])) == (3, 8)
+    (sort,), _ = in_one["binaries"].values()
+    assert sort["acquires"] >= 3
+    for name, binaries in in_passes["binaries"].items():
+        assert "upsweep" in name or binaries[0]["acquires"], name
 
 
 def test_kernels_compile_while_the_next_are_written(compiled):

@@ -4,6 +4,8 @@ import pytest
 import torch
 from support.harness import DEVICE, FORCE, assert_matches, check, copies, picks, plugged, rand
 
+from inductor_addplug import ops
+
 TARGETS = {"gpu": (FORCE, "atomic_rows"), "npu": (FORCE | {"addplug.target": "ascend-a2"}, None)}
 
 
@@ -69,6 +71,13 @@ def test_an_update_of_a_cat_does_not_show_in_its_parts():
         return torch.cat([part, y @ y[:5]]).index_add(0, index, y), part.flip(0) @ y[:5]
 
     check(fn, rand(32, 5), rand(32, 5), picks(64, 32), runs="atomic_rows", slack=9)
+
+
+def test_a_returned_view_keeps_the_gaps_of_its_base():
+    def fn(x):
+        return ops.linear_recurrence(x.sigmoid(), x, 1, reverse=True).chunk(2)[-1]
+
+    check(fn, rand(7, 4).t(), runs="column_walk", slack=9)
 
 
 def test_a_chain_of_updates_still_runs_in_place():

@@ -260,6 +260,15 @@ def test_backward_reads_the_ordering_that_forward_saved(sort, mode, dynamic):
     assert sorts_of(run.code) == [sort] * 2 and run.templates.count("sorted_segments") == 3
 
 
+def test_a_saved_ordering_takes_no_size_from_a_gradient():
+    def fn(x, src, dst):
+        return differences(torch.nn.functional.pad(x, (0, 0, 1, 0)), src, dst)
+
+    args = rand(8, 4), picks(9, 50), picks(9, 50)
+    run = check(fn, *args, runs="counting_sort", grad=True, options=SEGMENTS, dynamic=True, slack=9)
+    assert len(sorts_of(run.code)) == 2
+
+
 def test_a_saved_ordering_serves_a_second_backward():
     x, edges = rand(9, 5).requires_grad_(), (picks(9, 200), skewed(9, 200))
     total = plugged(differences, options=SEGMENTS)(x, *edges).sum()

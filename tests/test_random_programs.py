@@ -31,8 +31,8 @@ def misprint(template, right, wrong):
 # Each fault, and a program that it breaks.
 FAULTS = {
     "a_step_past_the_end": (lambda: misprint("_tiles.jinja", "p < length", "p <= length"), 8),
-    "a_run_added_twice": (lambda: misprint("atomic_rows.py.jinja", "live &= ends", "pass"), 7),
-    "tuning_without_copies": (lambda: patch.object(KernelWriter, "_arguments", lambda *_: []), 66),
+    "a_run_added_twice": (lambda: misprint("atomic_rows.py.jinja", "live &= ends", "pass"), 8),
+    "tuning_without_copies": (lambda: patch.object(KernelWriter, "_arguments", lambda *_: []), 81),
 }
 
 

@@ -63,9 +63,12 @@ PATTERNS = {
 }
 
 
-@pytest.mark.parametrize(("width", "template"), STRATEGIES)
-def test_one_graph_serves_every_index_pattern(width, template):
-    compiled, before = plugged(add_rows), compilations()
+@pytest.mark.parametrize(
+    ("strategy", "template"), [("Segments", "sorted_segments"), ("Atomics", "atomic_rows")]
+)
+def test_one_graph_serves_every_index_pattern(strategy, template):
+    width, options = NARROW, pinned(strategy)
+    compiled, before = plugged(add_rows, options=options), compilations()
     runs = [
         compare(compiled, add_rows, (rand(13, width), make(), rand(4500, width)))
         for make in PATTERNS.values()

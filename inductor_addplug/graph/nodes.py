@@ -105,7 +105,17 @@ def reads_layout(node: Node) -> bool:
 
 def is_layout_read(node: Node) -> bool:
     """Whether something depends on how this node, or a view of it, lies in memory."""
-    return any(reads_layout(user) for alias in aliases(node) for user in alias.users)
+
+    def shows(view: Node, user: Node) -> bool:
+        # A returned view with gaps has the strides of its base.
+        is_returned = user.op == "output" and view is not node
+        return reads_layout(user) or (is_returned and _has_gaps(view))
+
+    return any(shows(view, user) for view in aliases(node) for user in view.users)
+
+
+def _has_gaps(node: Node) -> bool:
+    return not is_non_overlapping_and_dense_or_false(value(node))
 
 
 def has_true_strides(node: Node) -> bool:

@@ -9,11 +9,13 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ..graph.building import call
 from ..graph.laziness import fused_gathers, is_expanding, is_lazy, is_read_by_backward
 from ..graph.nodes import (
+    DTYPES,
     in_backward,
     is_alias,
     is_pointwise,
     reached,
     readers,
+    value,
     viewed,
 )
 
@@ -25,7 +27,8 @@ _WIDENING_VIEWS = (aten.expand.default, aten.unsqueeze.default, aten.view.defaul
 def recompute_gathers(scatters: Sequence[Node]) -> None:
     """Saves tables and indices in place of the rows that were gathered, and saves no zeros."""
     copies: dict[Node, Node] = {}
-    for gather in fused_gathers(scatters):
+    # A complex gather runs in ATen, and Inductor may fail to save a complex table.
+    for gather in (node for node in fused_gathers(scatters) if value(node).dtype in DTYPES):
         # A mark makes the partitioner save the operands, even if backward has no use for them.
         if in_backward(gather) or "recompute" in gather.meta or not is_read_by_backward(gather):
             continue

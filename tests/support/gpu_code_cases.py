@@ -86,10 +86,11 @@ if __name__ == "__main__":
     from support import offline
 
     offline.pretend(offline.H100)
-    found = {name: offline.describe(*case) for name, case in CASES.items()}
-    torch.use_deterministic_algorithms(True)
-    found["repeatable"] = offline.describe(*CASES["dynamic_graph"])
-    found["long_repeatable"] = offline.describe(*CASES["narrow_graph"])
-    torch.use_deterministic_algorithms(False)
-    found["late"] = offline.compiled_late(*CASES["graph"])
-    json.dump(found | {"heads": offline.describe(sums_by_head, HEADS, kind="red")}, sys.stdout)
+    if repeatable := sys.argv[1:]:
+        torch.use_deterministic_algorithms(True)
+        found = {name: offline.describe(*CASES[name]) for name in repeatable}
+    else:
+        found = {name: offline.describe(*case) for name, case in CASES.items()}
+        found["late"] = offline.compiled_late(*CASES["graph"])
+        found["heads"] = offline.describe(sums_by_head, HEADS, kind="red")
+    json.dump(found, sys.stdout)

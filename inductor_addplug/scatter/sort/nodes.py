@@ -13,7 +13,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from ...graph import building
-from ...graph.nodes import value
+from ...graph.nodes import ancestors, value
 from ...graph.size_nodes import as_arguments
 from ...hardware.targets import Gpu
 from ...inductor.retarget import Lowered, retarget
@@ -47,8 +47,14 @@ def _(indices: Any, rows: Any, entries: Any, dtype: torch.dtype, wraps: bool, st
 
 def insert_sort(site: ScatterSite, indices: Sequence[Node], wraps: bool, stable: bool) -> Node:
     """A node just before the site's own, which orders its entries."""
-    rows = as_arguments([site.shape[axis] for axis in site.rows], site.node.prev, ())
-    entries = as_arguments([site.iteration_shape[a] for a in site.entry_axes], site.node.prev, ())
+    # In the joint graph, a size that is read from a gradient would be unknown to the forward.
+    inputs = site.node.graph.find_nodes(op="placeholder")
+    unrelated = set(inputs) - ancestors(site.node)
+    tensors = {node for node in unrelated if isinstance(node.meta.get("val"), torch.Tensor)}
+    rows, entries = (
+        as_arguments([sizes[axis] for axis in axes], site.node.prev, tensors)
+        for sizes, axes in ((site.shape, site.rows), (site.iteration_shape, site.entry_axes))
+    )
     dtype = index_type([site.row_count, site.entry_count])
     arguments = list(indices), rows, entries, dtype, wraps, stable
     return building.call(site.node, site.node, sort_index, *arguments)
