@@ -50,6 +50,7 @@ def install() -> None:
     _wrap(interpreter, "_patch_lang_tensor", _allow_run_time_loop_bounds)
     _wrap(interpreter, "_convert_float", _round_to_bfloat16)
     _wrap(interpreter.InterpreterBuilder, "create_atomic_rmw", _atomic_on_dense_operands)
+    _wrap(interpreter.InterpreterBuilder, "create_masked_load", _load_with_a_mask_of_bools)
     _wrap(interpreter.InterpreterBuilder, "create_masked_store", _store_of_dense_operands)
     _wrap(interpreter.GridExecutor, "__call__", _without_float_warnings)
     _wrap(interpreter.GridExecutor, "__call__", _one_at_a_time)
@@ -142,6 +143,14 @@ def _atomic_on_dense_operands(original: Any, builder: Any, op: Any, *operands: A
 
 def _store_of_dense_operands(original: Any, builder: Any, *operands: Any) -> Any:
     return original(builder, *_dense(*operands[:3]), *operands[3:])
+
+
+def _load_with_a_mask_of_bools(
+    original: Any, builder: Any, pointers: Any, mask: Any, *args: Any
+) -> Any:
+    """A mask that was joined with a comparison of scalars holds integers."""
+    flags = interpreter.TensorHandle(mask.data.astype(bool), tl.int1)
+    return original(builder, pointers, flags, *args)
 
 
 def _without_float_warnings(original: Any, *args: Any, **kwargs: Any) -> Any:
