@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.virtualized import V
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Node, map_arg
 
-from .nodes import is_alias, is_layout_read, reached, reads_layout, value
+from .nodes import has_gaps, is_alias, is_layout_read, reached, reads_layout, value
 from .shapes import memory_order
 
 # These marks describe one node's own value. A new node inherits all others: its place in the
@@ -51,14 +49,11 @@ def can_replace(old: Node, new: Node) -> bool:
     if memory_order(value(old)) != memory_order(value(new)):
         return False  # Every later result would follow the new order.
 
-    def has_gaps(node: Node) -> bool:
-        fake = node.meta.get("val")
-        return is_alias(node) or (
-            isinstance(fake, torch.Tensor) and not is_non_overlapping_and_dense_or_false(fake)
-        )
+    def shows_strides(node: Node) -> bool:
+        return is_alias(node) or has_gaps(node)
 
     # The strides of these nodes, or the memory round them, would change.
-    changed = reached(filter(has_gaps, [old]), lambda node: filter(has_gaps, node.users))
+    changed = reached(filter(shows_strides, [old]), lambda node: filter(shows_strides, node.users))
     users = (user for node in changed for user in node.users)
     return not any(user.op == "output" or reads_layout(user) for user in users)
 

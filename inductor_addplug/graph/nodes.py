@@ -109,13 +109,15 @@ def is_layout_read(node: Node) -> bool:
     def shows(view: Node, user: Node) -> bool:
         # A returned view with gaps has the strides of its base.
         is_returned = user.op == "output" and view is not node
-        return reads_layout(user) or (is_returned and _has_gaps(view))
+        return reads_layout(user) or (is_returned and has_gaps(view))
 
     return any(shows(view, user) for view in aliases(node) for user in view.users)
 
 
-def _has_gaps(node: Node) -> bool:
-    return not is_non_overlapping_and_dense_or_false(value(node))
+def has_gaps(node: Node) -> bool:
+    """Whether it is a tensor whose elements may not fill their memory exactly once."""
+    fake = node.meta.get("val")
+    return isinstance(fake, torch.Tensor) and not is_non_overlapping_and_dense_or_false(fake)
 
 
 def has_true_strides(node: Node) -> bool:
@@ -125,7 +127,7 @@ def has_true_strides(node: Node) -> bool:
     Inductor computes each element on its own.
     """
     maker = viewed(node)
-    return maker.op != "call_function" or is_non_overlapping_and_dense_or_false(value(maker))
+    return maker.op != "call_function" or not has_gaps(maker)
 
 
 def is_broadcast(node: Node, axis: int) -> bool:

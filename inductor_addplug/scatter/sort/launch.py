@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import sympy
 import torch
@@ -35,10 +34,9 @@ def sort(
 ) -> tuple[ir.TensorBox, Ordering]:
     dtype = counters.tensor.get_dtype()
     rows, entries, device = destinations.rows, destinations.entries, destinations.device
-    tile, touched_rows_only = (
-        plan.tile,
-        not isinstance(plan, CountingSort) and plan.touched_rows_only,
-    )
+    tile = plan.tile
+    is_sorted = isinstance(plan, CountingSort) and plan.is_sorted
+    touched_rows_only = not isinstance(plan, CountingSort) and plan.touched_rows_only
     extents = extents_of(destinations.site, touched_rows_only)
     tiles = sympy.Max(ceil_div(entries, tile["TILE"]), 1)
     most_tiles = sympy.Max(tiles, ceil_div(extents.segments, tile["WINDOW"]), tile.get("DIGITS", 1))
@@ -47,23 +45,23 @@ def sort(
     sizes["at_phases"] = counters.at_phases
     sizes |= {f"at_{name}": start for name, start in extents.offsets.items()}
     arrays = {"ordering": extents.offsets["end"]}
-    options: dict[str, Any] = {"pause_ns": layout.PAUSE_NS, "keeps_entries": is_saved}
-    producers = {"row_of": destinations.row_producer()}
+    options = {
+        "pause_ns": layout.PAUSE_NS,
+        "keeps_entries": is_saved,
+        "is_sorted": is_sorted,
+        "touched_rows_only": touched_rows_only,
+    }
     match plan:
-        case CountingSort(replicas=replicas, is_sorted=is_sorted):
-            template = "counting_sort"
+        case CountingSort(replicas=replicas):
+            template, producers = "counting_sort", {"row_of": destinations.row_producer()}
             sizes |= {"REPLICAS": replicas, "at_counters": counters.at_phases + PHASE_COUNTERS}
             arrays |= {} if is_sorted else {"ranks": entries}
-            options["is_sorted"] = is_sorted
         case RadixSort():
-            template, is_sorted = "radix_sort", False
+            template, producers = "radix_sort", {"row_of": destinations.row_producer()}
             sizes["rows"] = rows
             arrays["scratch"] = (3 * tiles + grid) * tile["TILE"] + (2 * tiles + 1) * tile["DIGITS"]
-            options["touched_rows_only"] = touched_rows_only
         case LongRadixSort():
-            template, is_sorted = "radix_lists", False
-            producers = sort_by_passes(destinations, plan, counters)
-            options["touched_rows_only"] = touched_rows_only
+            template, producers = "radix_lists", sort_by_passes(destinations, plan, counters)
     launch = Launch(
         template,
         configs=lambda _: [tile],
@@ -78,6 +76,8 @@ def sort(
     buffer = LaunchBuffer(launch, device)
 
     def carry(loads: Sequence[tuple[Load, torch.dtype]]) -> list[Load]:
+        if buffer.launch is not launch:  # It carries the payload of an earlier sum.
+            return []
         payloads = [Producer(load, [entries], dtype) for load, dtype in loads]
         layouts = {
             f"payload{number}": dense_layout(device, payload.dtype, [entries])
@@ -88,7 +88,7 @@ def sort(
             producers={**launch.producers, "payloads": payloads},
             arrays={**launch.arrays, **layouts},
         )
-        if buffer.launch is not launch or not buffer.postpone_as(longer):
+        if not buffer.postpone_as(longer):
             return []
         return [reader(ir.TensorBox.create(buffer.arrays[name])) for name in layouts]
 
