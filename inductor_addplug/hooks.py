@@ -17,9 +17,10 @@ from .inductor.scheduling import install_scheduling
 from .passes.cumprod_gradient import differentiate_by_scan
 from .passes.extremes import store_compared_operands
 from .passes.function_scan_gradient import differentiate_by_adjoints
-from .passes.rematerialize import recompute_gathers
+from .passes.rematerialize import recompute_gathers, recompute_weights
 from .report import Refusal
 from .settings import FAMILIES, Settings, with_torch_modes
+from .sites.softmax import find_softmaxes, with_orderings
 from .workarounds import partitioner
 from .workarounds.alpha import fold_alpha
 from .workarounds.constant_cumsum import endangered_cumsums
@@ -47,9 +48,12 @@ def plan_backward(graph: Graph, settings: Settings) -> None:
     if scatters or scans:
         partitioner.save_before_overwriting(graph)
     if any(map(in_backward, scatters)):
-        for (lower, gpu), sites in _read(gpus, lambda *_: None).items():
-            if lower is scatter.claim:
-                scatter.save_orderings(sites, gpu, with_torch_modes(settings))
+        for gpu, sites in _scatter_sites(gpus).items():
+            softmaxes = find_softmaxes(sites, settings)
+            recompute_weights(softmaxes)
+            scatter.save_orderings(
+                with_orderings(sites, softmaxes), gpu, with_torch_modes(settings)
+            )
 
 
 def claim_early(graph: Graph, settings: Settings) -> None:
@@ -65,6 +69,7 @@ def claim_early(graph: Graph, settings: Settings) -> None:
 def claim(graph: Graph, settings: Settings) -> None:
     settings = with_torch_modes(settings)
     scatter.follow_links(graph)
+    _split_totals(graph, settings)
     survey.see_sites(graph.nodes)
     for node in graph.nodes:
         family = lowerings.family_of(node)
@@ -82,6 +87,22 @@ def schedule(nodes: Sequence[Any], settings: Settings) -> None:
 
     survey.see_schedule(nodes)
     install_scheduling(nodes, lambda device: _is_ours(device, settings), pointwise_launch)
+
+
+def _split_totals(graph: Graph, settings: Settings) -> None:
+    for total in [node for node in graph.nodes if node.target in scatter.TOTALS]:
+        gpu = _target("scatter", device_of(total), settings)
+        if not isinstance(gpu, Gpu) or obstacle(total):
+            continue
+        if gather := scatter.unsplit_gather(total, gpu, settings):
+            sites = _scatter_sites(_on_gpus("scatter", graph.nodes, settings)).get(gpu, [])
+            scatter.split_total(total, gather.axis, sites, gpu, settings)
+
+
+def _scatter_sites(nodes: dict[Node, Gpu]) -> dict[Gpu, list[Any]]:
+    """A look ahead, which reports nothing."""
+    batches = _read(nodes, lambda *_: None).items()
+    return {gpu: sites for (lower, gpu), sites in batches if lower is scatter.claim}
 
 
 def _claim(nodes: dict[Node, Gpu], settings: Settings) -> None:

@@ -109,6 +109,27 @@ def arg_extreme(name: str, dtype: torch.dtype, position_type: torch.dtype) -> Mo
     return Monoid(dtypes, (identity_of(name, wide), -1), combine)
 
 
+def online_softmax(dtype: torch.dtype, sums: int, sharpness: float) -> Monoid:
+    """A maximum, and sums whose terms are weighted by `exp(sharpness * (score - maximum))`."""
+    wide = accumulator_type(dtype)
+
+    def combine(do: Arithmetic, earlier: State, later: State) -> State:
+        def apply(op: str, *operands: Any) -> Any:
+            return do.apply(op, wide, *operands)
+
+        a, b = earlier[0], later[0]
+        gap = do.where(apply("eq", a, b), wide, 0, apply("sub", a, b))  # Infinities may be equal.
+        # Only the side with the lower maximum shrinks, so one exponential serves both.
+        shrink = apply("exp2", apply("mul", apply("abs", gap), -sharpness * math.log2(math.e)))
+        rises = apply("lt", gap, 0)
+        left, right = do.where(rises, wide, shrink, 1), do.where(rises, wide, 1, shrink)
+        pairs = zip(earlier[1:], later[1:], strict=True)
+        totals = (apply("add", apply("mul", x, left), apply("mul", y, right)) for x, y in pairs)
+        return [apply("maximum", a, b), *totals]
+
+    return Monoid((wide,) * (1 + sums), (-math.inf, *[0] * sums), combine, commutes=True)
+
+
 def segmented(monoid: Monoid) -> Monoid:
     """The monoid with one more value, a flag that makes it begin anew."""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch.fx import Node
 
-from .nodes import GATHERS, fuses, in_backward, is_alias, reached, value
+from .nodes import GATHERS, fuses, in_backward, is_alias, reached, uniform_value, value
 from .shapes import numel_hint
 
 _MASKS = (torch.bool, torch.uint8)
@@ -24,6 +24,19 @@ def fused_gathers(scatters: Iterable[Node]) -> list[Node]:
 def fused_operands(scatters: Iterable[Node]) -> list[Node]:
     operands = (source for node in scatters for source in node.all_input_nodes)
     return reached(operands, lambda node: node.all_input_nodes if _is_transparent(node) else ())
+
+
+def table_gathers(node: Node) -> list[Node]:
+    """The gathers from which the node is computed, or none if it reads another tensor as large."""
+
+    def large_operands(user: Node) -> list[Node]:
+        operands = user.all_input_nodes if fuses(user) else ()
+        tensors = (one for one in operands if torch.is_tensor(one.meta.get("val")))
+        return [one for one in tensors if _elements(one) >= _elements(node)]
+
+    ends = [one for one in reached([node], large_operands) if not fuses(one)]
+    ends = [one for one in ends if uniform_value(one) is None]
+    return ends if all(one.target in GATHERS for one in ends) else []
 
 
 def is_expanding(gather: Node) -> bool:

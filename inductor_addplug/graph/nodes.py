@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
@@ -11,6 +11,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 aten, prims = torch.ops.aten, torch.ops.prims
+
+Vertex = TypeVar("Vertex")
 
 RESHAPES = (
     *(aten.view.default, aten.reshape.default, aten.alias.default, aten.unsqueeze.default),
@@ -164,7 +166,7 @@ def accumulator_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point else torch.int32
 
 
-def reached(starts: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> list[Node]:
+def reached(starts: Iterable[Vertex], step: Callable[[Vertex], Iterable[Vertex]]) -> list[Vertex]:
     """The starts, and every node to which steps lead from them."""
     found = dict.fromkeys(starts)
     pending = list(found)

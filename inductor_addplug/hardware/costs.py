@@ -73,6 +73,7 @@ class Costs:
     radix_programs_per_sm: int = 12
     sort_counters: int = 2**12  # Few rows get replicas of their counters, up to about this many.
     long_radix_sort_entries: int = 2**19
+    sums_in_a_pass: int = 4  # Each holds a vector in every thread's registers.
     bag_elements: int = 2**24  # ATen's `embedding_bag` takes one launch, and ours two or more.
     sddmm_elements: int = 2**26  # Smaller tables stay cached, so stock's reduction does as well.
 

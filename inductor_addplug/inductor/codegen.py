@@ -68,8 +68,9 @@ class KernelWriter:
                 buffer = V.graph.try_get_buffer(name)
                 if buffer is not None and buffer.has_tensor_output():
                     reach.append(buffer.get_layout().storage_size())
+        reach += [producer.points for producer in self.launch.all_producers]
+        reach += [product(node._body.var_ranges.values()) for node in self.consumers]
         for body in self.bodies:
-            reach.append(product(body.var_ranges.values()))
             reach += [abs(symbol) for symbol in body_symbols(body) if symbol.is_integer]
         return torch.int32 if fits_int32(reach) else torch.int64
 

@@ -46,6 +46,7 @@ class InliningKernel(StockKernel):
         self.reach: dict[sympy.Symbol, ValueRanges] = {}
         self.tile_rank = 2
         self.store_tile: tuple[Sequence[sympy.Symbol], Any] = (), None  # coordinates, mask
+        self.last_mask: str | None = None  # of the last coordinate
         one = sympy.S.One
         super().__init__({"x": one, "r0_": one}, features=SIMDKernelFeatures(list(nodes), one))
 
@@ -73,7 +74,7 @@ class InliningKernel(StockKernel):
 
     def coordinate(self, name: str, mask: str | None, extent: Any = None) -> sympy.Symbol:
         variable = self.variable(f"{name}.to(INDEX)", self.index_type, [mask] if mask else [])
-        symbol = sympy_index_symbol(str(variable))
+        symbol, self.last_mask = sympy_index_symbol(str(variable)), mask
         is_fixed = extent is not None and sympy.sympify(extent).is_number
         self.reach[symbol] = ValueRanges(
             0, extent if is_fixed else torch.iinfo(self.index_type).max
@@ -138,6 +139,12 @@ class InliningKernel(StockKernel):
         address += "".join(f" + 0 * {at}" for at in coordinates if at not in used)
         policy = _policy(self.launch.store_eviction)
         self.stores.writeline(f"tl.store({address}, {value}, {mask}{policy})")
+
+    def reduction(self, dtype: torch.dtype, _: torch.dtype, kind: str, value: Any) -> Any:
+        """A sum along the last coordinate, of which the tile must hold all."""
+        assert kind == "sum" and self.last_mask
+        text = f"tl.sum(tl.where({self.last_mask}, {value}, 0), 1, keep_dims=True)"
+        return self.variable(text, dtype)
 
     def check_bounds(self, index: sympy.Expr, size: sympy.Expr, lower: bool, upper: bool) -> None:
         if lower or upper:

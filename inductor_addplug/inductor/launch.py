@@ -14,7 +14,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from ..hardware.tiles import Config
-from .sizes import Expr, MixedRadixIndex
+from .sizes import Expr, MixedRadixIndex, product
 
 Eviction = Literal["evict_first", "evict_last"]
 
@@ -34,12 +34,21 @@ def freeze_reads(load: Callable[..., Any], extents: Sequence[Expr]) -> list[str]
 
 
 class Producer:
-    """A prologue: `load(*coordinates)` is inlined wherever the template reads it."""
+    """A prologue: `load(*coordinates)` is inlined wherever the template reads it.
+
+    With several types, `load` gives a list of values, which share their work. `points` counts
+    the places at which it can be read, where one coordinate follows from another.
+    """
 
     def __init__(
-        self, load: Callable[..., Any], extents: Sequence[Expr], dtype: torch.dtype
+        self,
+        load: Callable[..., Any],
+        extents: Sequence[Expr],
+        *dtypes: torch.dtype,
+        points: Expr = None,
     ) -> None:
-        self.extents, self.dtype = [sympy.sympify(extent) for extent in extents], dtype
+        self.extents, self.dtypes = [sympy.sympify(extent) for extent in extents], dtypes
+        self.points = product(self.extents) if points is None else points
         self.reads = freeze_reads(load, self.extents)
         (index,), ranges = dependencies.index_vars_no_squeeze(self.extents, prefix="q")
         self.body = LoopBody(lambda at: load(*at), [index], ranges, index, [])

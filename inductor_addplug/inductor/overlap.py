@@ -1,11 +1,28 @@
-"""Reordering inlined statements, so that their loads are in flight together."""
+"""Reordering the inlined statements of a loop, in which each name is set once."""
 
 import ast
 from collections import defaultdict
+from collections.abc import Iterable
+
+
+def split_invariants(code: str, changing: Iterable[str]) -> tuple[str, str]:
+    """The statements that need none of the changing names, and the others.
+
+    Triton moves arithmetic out of a loop by itself, but no load past a barrier.
+    """
+    changing, invariant, repeated = set(changing), [], []
+    for statement in ast.parse(code).body:
+        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+        if any(name.id in changing for name in names):
+            changing.update(name.id for name in names if isinstance(name.ctx, ast.Store))
+            repeated.append(ast.unparse(statement))
+        else:
+            invariant.append(ast.unparse(statement))
+    return "\n".join(invariant), "\n".join(repeated)
 
 
 def overlap_loads(code: str) -> list[str]:
-    """The statements by how many loads they wait for, one after another. Each name is set once.
+    """The statements by how many loads they wait for, one after another.
 
     A barrier ends each level. The assembler would otherwise save registers by finishing one chain
     of loads before it starts the next.

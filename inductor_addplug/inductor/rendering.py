@@ -5,7 +5,9 @@ Besides the launch's sizes, functions, arrays and options, a template may use:
     {{ name(i="i_ok", j=None) }}          a producer's value at tensors `i` and `j`, each with its
                                           mask; or, for an update, the address there
     {{ consume(["y"], i="i_ok") }}        hands one value for each result to the consumers
-    {{ together([a, b]) }}                several producers' values, whose loads overlap
+    {{ together([a, b], ["i", "i_ok"]) }} several producers' values, whose loads overlap, in a loop
+                                          that changes only the names given
+    {{ before_loop() }}                   what the next `together` need compute only once
     updates["name"]                       an update, where the template works out its name
     INDEX                                 the integer type of coordinates
 """
@@ -23,11 +25,11 @@ from torch._inductor import dependencies
 from torch._inductor.loop_body import LoopBody, MemoryUsageType
 from torch._inductor.utils import IndentedBuffer, triton_type, upcast_compute_type
 from torch._inductor.virtualized import OpsWrapper, V, ops
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from .kernel import InliningKernel, conjunction
 from .launch import Launch, Pointer, Producer, Space
-from .overlap import overlap_loads
+from .overlap import overlap_loads, split_invariants
 from .sizes import product, regroup
 
 _ROOT = Path(__file__).parents[1] / "templates"
@@ -74,9 +76,11 @@ class Renderer:
         self.consumers = [(node, body_in_space(node, space)) for node in consumers if space]
         self.snippets: list[str] = []
         self.stores = IndentedBuffer()
+        self.preheader = 0  # the snippet that stands before the loop
 
     def render(self) -> str:
         calls: dict[str, Any] = {"consume": self.consume, "together": self.together}
+        calls["before_loop"] = self.before_loop
         calls |= tree_map(
             lambda one: functools.partial(self.produce, one), dict(self.launch.producers)
         )
@@ -94,16 +98,24 @@ class Renderer:
 
     def produce(self, producer: Producer, /, **coordinates: str | None) -> str:
         with self.kernel.snippet() as lines:
-            value = OpsWrapper._unwrap(producer.body(self._enter(coordinates, producer.extents)))
-        text = f"{value}.to({triton_type(upcast_compute_type(producer.dtype))})"
+            values = tree_leaves(producer.body(self._enter(coordinates, producer.extents)))
+        texts = [
+            f"{OpsWrapper._unwrap(value)}.to({triton_type(upcast_compute_type(dtype))})"
+            for value, dtype in zip(values, producer.dtypes, strict=True)
+        ]
         if len(coordinates) == 1:  # It may serve as an address, even where it is one value.
-            text = f"tl.broadcast_to({text}, {next(iter(coordinates))}.shape)"
-        return self._mark(lines) + text
+            texts = [f"tl.broadcast_to({text}, {next(iter(coordinates))}.shape)" for text in texts]
+        return self._mark(lines) + ", ".join(texts)
 
-    def together(self, values: Sequence[str]) -> str:
+    def before_loop(self) -> str:
+        self.preheader = len(self.snippets)
+        return self._mark(IndentedBuffer())
+
+    def together(self, values: Sequence[str], changing: Sequence[str]) -> str:
         texts = (self.snippets[int(number)] for value in values for number in _MARK.findall(value))
+        self.snippets[self.preheader], repeated = split_invariants("".join(texts), changing)
         lines = IndentedBuffer()
-        lines.writelines(overlap_loads("".join(texts)))
+        lines.writelines(overlap_loads(repeated))
         return self._mark(lines) + "".join(f"{_MARK.sub('', value)}, " for value in values)
 
     def locate(self, pointer: Pointer, /, **coordinates: str | None) -> str:

@@ -72,6 +72,7 @@ def _stand_in(op: Any, kind: Literal["functional", "either", "in_place"]) -> Cal
             return _with_visible_layouts(node, result)
 
     stand_in.__name__ = stand_in.__qualname__ = op.__name__.split(".")[0]
+    vars(stand_in)["stands_for"] = op
     lowering.lowerings[stand_in] = lower
     if kind == "either":
         reinplace.inplaceable_ops[stand_in] = reinplace.InplaceableOp(_stand_in(op, "in_place"), 0)

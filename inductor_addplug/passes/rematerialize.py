@@ -7,9 +7,16 @@ from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..graph.building import call
-from ..graph.laziness import fused_gathers, is_expanding, is_lazy, is_read_by_backward
+from ..graph.laziness import (
+    fused_gathers,
+    fused_operands,
+    is_expanding,
+    is_lazy,
+    is_read_by_backward,
+)
 from ..graph.nodes import (
     DTYPES,
+    GATHERS,
     in_backward,
     is_alias,
     is_pointwise,
@@ -18,6 +25,9 @@ from ..graph.nodes import (
     value,
     viewed,
 )
+from ..graph.shapes import size_hint
+from ..hardware.targets import SECTOR_BYTES
+from ..sites.softmax import EdgeSoftmax
 
 aten = torch.ops.aten
 
@@ -42,6 +52,21 @@ def recompute_gathers(scatters: Sequence[Node]) -> None:
     for base in (viewed(scatter.args[0]) for scatter in scatters):
         if base.target is aten.full.default:
             base.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+def recompute_weights(softmaxes: Sequence[EdgeSoftmax]) -> None:
+    """Where each channel has a softmax, its weights are as large as the messages."""
+    for softmax in softmaxes:
+        top = softmax.top
+        is_wide = size_hint(top.column_count) * top.output.dtype.itemsize > SECTOR_BYTES
+        if softmax.widest is not top or not is_wide:
+            continue
+        for node in filter(is_pointwise, fused_operands(softmax.nodes)):
+            # A gather's own operands are looked after by `recompute_gathers`.
+            sources = fused_operands([node])
+            is_gathered = any(source.target in GATHERS for source in sources)
+            if is_gathered and is_read_by_backward(node) and not any(map(_may_change, sources)):
+                node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def _protect_operands(gather: Node, copies: dict[Node, Node]) -> None:

@@ -1,9 +1,10 @@
 """Which sites may share a launch, and the one node that then stands for them."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
+import torch
 from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch._inductor import inductor_prims
 from torch._ops import HigherOrderOperator
@@ -41,6 +42,25 @@ def merge_nodes(nodes: Sequence[Node], function: Callable[..., Any], args: Any) 
     for number, node in enumerate(nodes):
         node.target, node.args, node.kwargs = operator.getitem, (shared, number), {}
     return shared
+
+
+def merge_calls(nodes: Sequence[Node]) -> Node:
+    """The same, for nodes of which none needs another."""
+    return merge_nodes(nodes, _together, tuple((n.target, n.args, n.kwargs) for n in nodes))
+
+
+def _together(*calls: Any) -> list[Any]:
+    return [op(*args, **kwargs) for op, args, kwargs in calls]
+
+
+def can_delay(first: Node, last: Node, delayed: Collection[Node]) -> bool:
+    """Whether these nodes may wait for the last. A random draw that is not among them stays put."""
+
+    def matters(node: Node) -> bool:
+        is_draw = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        return _has_side_effect(node) and (node in delayed or not is_draw)
+
+    return not any(matters(node) for node in first.graph.nodes if first < node < last)
 
 
 def _take_group(waiting: list[Site], fits: Callable[[Sequence[Site]], bool]) -> list[Site]:

@@ -18,7 +18,7 @@ from ..monoids import Monoid
 from ..passes.closures import simplify_function
 from ..passes.exclusive_scans import absorb_shifts
 from ..passes.scan_arguments import spell_out_direction, spell_out_lag
-from ..passes.siblings import group_siblings, merge_nodes
+from ..passes.siblings import group_siblings, merge_calls
 from ..report import Refusal
 from ..settings import Settings
 from ..sites.scan import ScanSite, read
@@ -78,10 +78,6 @@ def _normalised(sites: Sequence[ScanSite]) -> list[ScanSite]:
     return [cast(ScanSite, read(node)) for node in sorted(nodes)]
 
 
-def _together(*calls: Any) -> list[Any]:
-    return [op(*args, **kwargs) for op, args, kwargs in calls]
-
-
 def _retarget(sites: Sequence[ScanSite], build: Build) -> None:
     def lower(lowered: Lowered) -> list[Any]:
         outputs = iter(build(sites, *state_of(sites, lowered)))
@@ -97,8 +93,7 @@ def _retarget(sites: Sequence[ScanSite], build: Build) -> None:
     if len(sites) == 1:
         retarget(sites[0].node, lambda lowered: lower(lowered)[0])
         return
-    calls = tuple((site.node.target, site.node.args, site.node.kwargs) for site in sites)
-    retarget(merge_nodes([site.node for site in sites], _together, calls), lower)
+    retarget(merge_calls([site.node for site in sites]), lower)
 
 
 def _copy(sites: Sequence[ScanSite], _: Monoid, inputs: Sequence[ScanInput]) -> list[ir.TensorBox]:

@@ -3,5 +3,15 @@
 from .lower import claim
 from .sort.saving import claim_lone_sorts, follow_links, save_orderings
 from .strategies.embedding_bag import claim_bags
+from .totals import TOTALS, split_total, unsplit_gather
 
-__all__ = ["claim", "claim_bags", "claim_lone_sorts", "follow_links", "save_orderings"]
+__all__ = [
+    "TOTALS",
+    "claim",
+    "claim_bags",
+    "claim_lone_sorts",
+    "follow_links",
+    "save_orderings",
+    "split_total",
+    "unsplit_gather",
+]

@@ -4,17 +4,17 @@ from collections.abc import Callable
 
 from torch._inductor.virtualized import V
 
-from ..inductor.launch import Eviction
+from ..inductor.launch import Eviction, Producer
 from ..inductor.rendering import memory_accesses
 from ..inductor.sizes import product, size_hint
-from .operands import Operands
+from .operands import Target
 
 
-def load_evictions(operands: Operands) -> Callable[[str], Eviction | None]:
+def load_evictions(target: Target, messages: Producer) -> Callable[[str], Eviction | None]:
     """Where buffers compete for the cache, tables are kept and streams are dropped."""
     evictions: dict[str, Eviction] = {}
-    cached_bytes = operands.gpu.cached_bytes
-    for producer in (operands.row_producer(), operands.message_producer()):
+    cached_bytes = target.gpu.cached_bytes
+    for producer in (target.row_producer(), messages):
         for name, index, _ in memory_accesses(producer.body):
             elements = size_hint(V.graph.get_numel(name))
             size = elements * V.graph.get_dtype(name).itemsize
@@ -27,7 +27,7 @@ def load_evictions(operands: Operands) -> Callable[[str], Eviction | None]:
     return evictions.get
 
 
-def store_eviction(operands: Operands) -> Eviction | None:
+def store_eviction(target: Target) -> Eviction | None:
     """A result that fits the cache should be there for the next kernel."""
-    size = size_hint(product(operands.shape)) * operands.dtype.itemsize
-    return "evict_first" if size > operands.gpu.cached_bytes else None
+    size = size_hint(product(target.shape)) * target.dtype.itemsize
+    return "evict_first" if size > target.gpu.cached_bytes else None

@@ -4,6 +4,9 @@ In `x[src[e], c] * w[e]`, fetching `src` and `w` through the ordering is a chain
 reads, paid again for each block of columns. Read once and stored in sorted order they stream,
 and every layer that uses the same edges shares them. So it is with a factor for each entry and
 head of columns, such as an attention weight.
+
+What a message gathers by the scatter's own index, as in `y[dst[e], c]`, is the same for a whole
+row. It is read by the row's number instead.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -18,11 +21,11 @@ from torch._inductor.ops_handler import DefaultHandler
 from torch._inductor.utils import sympy_subs, upcast_compute_type
 from torch._inductor.virtualized import OpsWrapper, V, ops
 
+from ..graph.nodes import reached
 from ..inductor.buffers import pointwise, reader, stored
 from ..inductor.launch import freeze_reads
 from ..inductor.sizes import Expr, fits_int32
-from .heads import Heads
-from .operands import Load
+from .operands import Destinations, Load
 
 _AXES = sympy.symbols("hoisted_entry hoisted_head hoisted_column", integer=True, nonnegative=True)
 _ENTRY, _HEAD, _COLUMN = _AXES
@@ -64,44 +67,72 @@ class Hoister(DefaultHandler):
 
     def hoist(
         self,
-        load: Callable[[Expr, Expr], Any],
-        entries: Expr,
-        heads: Heads,
+        load: Load,
+        extents: Sequence[Expr],
         device: torch.device,
+        destinations: Destinations | None = None,
         may_launch: bool = True,
-    ) -> Callable[[Expr, Expr, Expr], Any] | None:
-        """The message by position, head and column in it, or None if no gather is hoisted.
+        by_head: bool = True,
+    ) -> Load | None:
+        """Turns a list of values by entry, head and column in it, into one by position, row, head
+        and column. It gives None if no gather is hoisted.
 
-        Without `may_launch`, only what the sort carries or has carried is hoisted.
+        Without `may_launch`, only what the sort carries or has carried is hoisted. Without
+        `by_head`, only what is the same for all heads.
         """
-        freeze_reads(load, [entries, heads.count * heads.width])
+        entries, heads, _ = extents
+        freeze_reads(load, extents)
         try:
-            with V.set_ops_handler(self):
-                root = OpsWrapper._unwrap(heads.split(load)(*_AXES))
+            roots = self._trace(load, *_AXES)
         except _OpaqueError:
             return None
-        frontier = self._frontier(root)
+        own = self._own_gathers(destinations) if destinations else []
+        stays = {_COLUMN} if by_head or heads == 1 else {_COLUMN, _HEAD}
+        frontier = _frontier(roots, stays)
         if not any(step.op == "indirect_indexing" for step in frontier):
             return None
-        self._carry([step for step in frontier if _HEAD not in step.axes or heads.count == 1])
+        frontier = [step for step in frontier if _needs_entry(step, own)]
+        self._carry([step for step in frontier if _HEAD not in step.axes or heads == 1])
         arrays = {}
         for step in frontier:
-            count = heads.count if _HEAD in step.axes else 1
+            count = heads if _HEAD in step.axes else 1
             if may_launch and (step, count) not in self.arrays:
                 self.arrays[step, count] = self._store(step, [entries, count], device)
             if (step, count) in self.arrays:
                 arrays[step] = self.arrays[step, count]
-        if not arrays:
+        if not arrays and not own:
             return None
 
-        def message(position: Expr, head: Expr, column: Expr) -> Any:
-            known = {
+        def message(position: Expr, row: Expr, head: Expr, column: Expr) -> list[Any]:
+            known = dict.fromkeys(own, row) | {
                 step: _revive(step, array(position, head if _HEAD in step.axes else 0))
                 for step, array in arrays.items()
             }
-            return self._emit(root, position, {_HEAD: head, _COLUMN: column}, known)
+            places = {_HEAD: head, _COLUMN: column}
+            return [self._emit(root, position, places, known) for root in roots]
 
         return message
+
+    def _trace(self, load: Load, *point: Expr) -> Any:
+        with V.set_ops_handler(self):
+            return OpsWrapper._unwrap(load(*point))
+
+    def _own_gathers(self, destinations: Destinations) -> list[_Step]:
+        """The gathers that find an entry's own row, and refuse no index that the scatter takes."""
+        site = destinations.site
+        if not site.is_flat or site.bag:
+            return []
+        freeze_reads(destinations.index, [destinations.entries])
+        try:
+            index = self._trace(destinations.index, _ENTRY)
+        except _OpaqueError:
+            return []
+
+        def is_own(source: _Step, size: Expr, check: bool, wraps: bool) -> bool:
+            is_alike = V.graph.sizevars.statically_known_equals(size, destinations.rows)
+            return source is index and is_alike and (wraps or not site.wraps)
+
+        return [step for step in self.gathers.values() if is_own(*step.args)]
 
     def _default(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op in _OPAQUE:
@@ -132,16 +163,6 @@ class Hoister(DefaultHandler):
         else:
             dtype = getattr(DtypePropagationOpsHandler(), op)(*args, **kwargs)
         return _Step(op, args, kwargs, dtype, tuple(inputs), axes)
-
-    def _frontier(self, root: _Step) -> list[_Step]:
-        """The per-entry steps that per-column steps use."""
-        seen, pending = {root: None}, [root]
-        while pending:
-            step = pending.pop()
-            if _COLUMN in step.axes:
-                pending += [source for source in step.inputs if source not in seen]
-                seen |= dict.fromkeys(step.inputs)
-        return [step for step in seen if _ENTRY in step.axes and _COLUMN not in step.axes]
 
     def _carry(self, steps: list[_Step]) -> None:
         """Two words travel as one value, since each scattered store is a request of its own."""
@@ -198,6 +219,19 @@ class Hoister(DefaultHandler):
             return known[arg]
 
         return run(root)
+
+
+def _frontier(roots: Sequence[_Step], stays: set[sympy.Symbol]) -> list[_Step]:
+    """The per-entry steps that are used by those which vary along the axes that stay."""
+    seen = reached(roots, lambda step: step.inputs if step.axes & stays else ())
+    return [step for step in seen if _ENTRY in step.axes and not step.axes & stays]
+
+
+def _needs_entry(start: _Step, own: Sequence[_Step]) -> bool:
+    """Whether the step depends on more of its entry than the row."""
+    steps = reached([start], lambda step: () if step in own else step.inputs)
+    operands = (arg for step in steps if step not in own for arg in step.args)
+    return any(isinstance(arg, sympy.Expr) and arg.has(_ENTRY) for arg in operands)
 
 
 def _stored_type(step: _Step) -> torch.dtype:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
+from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
 from .. import report
-from ..graph.laziness import fused_gathers, is_expanding
+from ..graph.laziness import fused_gathers, fused_operands, is_expanding
 from ..graph.shapes import is_empty
 from ..hardware.targets import Gpu
 from ..inductor.buffers import reader, stored
@@ -20,7 +21,9 @@ from ..inductor.sizes import index_type
 from ..passes.inplace import may_overwrite_base
 from ..settings import Settings
 from ..sites.scatter import ScatterSite, by_destinations
+from ..sites.softmax import find_softmaxes, with_dot_products, with_orderings
 from .bag_gradient import gradient_tensors
+from .lazy_messages import keep_lazy, lazy_messages
 from .operands import Operands, Tensors
 from .plan import (
     Atomics,
@@ -37,6 +40,7 @@ from .plan import (
     plan_scatters,
 )
 from .problem import problem_of
+from .shared_passes import claim_shared_passes
 from .siblings import claim_siblings
 from .sort.launch import sort
 from .sort.nodes import SharedOrdering, insert_sort, read_sort, sort_index
@@ -46,42 +50,74 @@ from .sort.workspace import Workspace, reserve
 from .strategies import atomic, fetch_add, segmented
 from .strategies.sddmm import claim_sddmms
 from .strategies.single_launch import sum_in_one_launch
+from .strategies.softmax import claim_softmax
 from .tables import store_costly_tables
+from .tiling import MOST_COLUMNS
+from .totals import TOTALS
 
 
 def claim(sites: Sequence[ScatterSite], gpu: Gpu, settings: Settings) -> None:
-    taken = []
-    for site in sites:
-        if site.is_empty:
-            report.record(site.node, None, "it has no entries, so the result is a copy")
-            retarget(site.node, functools.partial(_copy_base, site))
-        elif is_empty(site.shape):
-            op = report.op_name(site.node)
-            raise IndexError(f"{op}: index out of bounds for a dimension of size 0")
-        else:
-            taken.append(site)
-
+    taken = [site for site in sites if not _claim_empty(site)]
+    softmaxes = find_softmaxes(taken, settings)
+    taken = with_orderings(taken, softmaxes)
     nodes = dict.fromkeys(site.node for site in taken)
-    overwriting = {node for node in nodes if may_overwrite_base(node, nodes)}
-    gathers = list(filter(is_expanding, fused_gathers(nodes)))
-    claim_sddmms(gathers, gpu, settings)
-    store_costly_tables(gathers)
     workspaces: dict[Any, Workspace] = {}
-    plans, orderings, in_place = {}, {}, {}
+    plans: dict[Node, Any] = {}
+    orderings: dict[Node, SharedOrdering] = {}
+    in_place = {}
     for sharing in by_destinations(taken):
         own_plans, ordering = _plan_and_sort(sharing, workspaces, gpu, settings)
         for site, plan in zip(sharing, own_plans, strict=True):
             plans[site.node] = plan
-            orderings[site.node] = ordering if isinstance(plan, Ordered) else None
-            if site.node in overwriting:
+            if ordering and isinstance(plan, Ordered):
+                orderings[site.node] = ordering
+            if not site.in_softmax and may_overwrite_base(site.node, nodes):
                 in_place[site.node] = _plan_in_place(site, plan, gpu, settings)
 
-    for site in claim_siblings(taken, plans, in_place, gpu):
-        ordering, lower_in_place = orderings[site.node], None
+    # The node whose launch completes each site that shares a pass.
+    hosts: dict[Node, Node] = {}
+    for softmax in softmaxes:
+        softmax, node = with_dot_products(softmax, MOST_COLUMNS), softmax.widest.node
+        hosts |= dict.fromkeys(
+            softmax.nodes, claim_softmax(softmax, plans[node], orderings[node], gpu)
+        )
+    summed = [
+        site
+        for site in taken
+        if _may_share_a_pass(site, plans[site.node]) and not in_place.get(site.node)
+    ]
+    for sharing in by_destinations(summed):
+        node = sharing[0].node
+        hosts |= claim_shared_passes(sharing, plans[node], orderings[node], gpu)
+
+    gathers = list(filter(is_expanding, fused_gathers(hosts.get(node, node) for node in nodes)))
+    passes = [hosts.get(node, node) for node in nodes if isinstance(plans[node], Segments)]
+    dots = [node for node in fused_operands(hosts.values()) if node.target in TOTALS]
+    sddmms = claim_sddmms([*gathers, *filter(is_expanding, fused_gathers(dots))], gpu, settings)
+    lazy = lazy_messages([*passes, *sddmms], gpu)
+    alone = claim_siblings([site for site in taken if site.node not in hosts], plans, in_place, gpu)
+    store_costly_tables(gathers)
+    keep_lazy(lazy)
+    for site in alone:
+        ordering, lower_in_place = orderings.get(site.node), None
         lower = functools.partial(_lower, site, gpu, plans[site.node], ordering)
         if update := in_place.get(site.node):
             lower_in_place = functools.partial(_lower_in_place, site, gpu, update, lower)
         retarget(site.node, lower, lower_in_place, ordering and ordering.node)
+
+
+def _claim_empty(site: ScatterSite) -> bool:
+    if site.is_empty:
+        report.record(site.node, None, "it has no entries, so the result is a copy")
+        retarget(site.node, functools.partial(_copy_base, site))
+    elif is_empty(site.shape):
+        op = report.op_name(site.node)
+        raise IndexError(f"{op}: index out of bounds for a dimension of size 0")
+    return site.is_empty
+
+
+def _may_share_a_pass(site: ScatterSite, plan: ScatterPlan) -> bool:
+    return isinstance(plan, Segments) and plan.large and not site.in_softmax and not site.bag
 
 
 def _plan_and_sort(
@@ -137,7 +173,7 @@ def _lower(
     ordering = shared.read(lowered)
     match plan:
         case Segments():
-            return segmented.sum_segments(operands, plan, ordering)
+            return segmented.sum_segments([operands], plan, ordering)[0]
         case Count():
             report.record(site.node, "segment_lengths", plan.reason)
             return segmented.count_segments(operands, ordering)
@@ -178,7 +214,7 @@ def _update(
     radix = plan_radix(operands.problem, gpu, touched_rows_only=True)
     counters = reserve({}, radix, site, [site], dtype)
     _, ordering = sort(operands, radix, counters())
-    return segmented.sum_segments(operands, plan, ordering, table)
+    return segmented.sum_segments([operands], plan, ordering, table)[0]
 
 
 def _is_plain_storage(tensor: ir.TensorBox) -> bool:

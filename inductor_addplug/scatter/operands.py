@@ -64,6 +64,12 @@ class Destinations:
         extents = [self.iteration_shape[axis] for axis in free]
         return place | dict(zip(free, unravel(nth, extents), strict=True))
 
+    def index(self, entry: Expr) -> Any:
+        """The entry's value in the first index, as it was given."""
+        return self._indices[0](
+            self._iteration_point(self.place(entry), 0)[: self.site.indices[0].end]
+        )
+
     def row(self, entry: Expr) -> Any:
         """The row that an entry goes to, or -1 if an index is out of range."""
         return self.row_at(self.place(entry))
@@ -95,33 +101,14 @@ class Destinations:
         return [places[axis] for axis in range(len(self.iteration_shape))]
 
 
-class Operands(Destinations):
-    def __init__(self, site: ScatterSite, tensors: Tensors, gpu: Gpu) -> None:
-        super().__init__(site, tensors.indices)
+class Target(Destinations):
+    """The same, with the base and the result that the entries go into."""
+
+    def __init__(self, site: ScatterSite, base: Any, indices: Sequence[Any], gpu: Gpu) -> None:
+        super().__init__(site, indices)
         self.gpu, self.problem, self.dtype = gpu, problem_of(site), site.output.dtype
         self.reduction = Reduction(self.problem)
-        self._base = _broadcasting(tensors.base)
-        self._source = _broadcasting(tensors.source)
-
-    def message(self, entry: Expr, column: Expr) -> Any:
-        """The value that an entry sends to a column of its row."""
-        return self.message_at(self.place(entry), column)
-
-    def message_at(self, entry: Place, column: Expr) -> Any:
-        value = self._source(self._iteration_point(entry, column))
-        return ops.to_dtype(value, self.reduction.value_type)
-
-    def message_producer(self) -> Producer:
-        return Producer(self.message, [self.entries, self.width], self.reduction.value_type)
-
-    def lifted(self, message: Load) -> list[Load]:
-        """One load for each value of the state that the message becomes."""
-        count = len(self.reduction.monoid.dtypes)
-        return [lambda *at, i=i: self.reduction.lift(message(*at))[i] for i in range(count)]
-
-    def state_producers(self, state: Sequence[Load], extents: Sequence[Expr]) -> list[Producer]:
-        parts = zip(state, self.reduction.monoid.dtypes, strict=True)
-        return [Producer(load, extents, dtype) for load, dtype in parts]
+        self._base = _broadcasting(base)
 
     def base(self, row: Expr, column: Expr) -> Any:
         return self._base(self.output_point(row, column))
@@ -170,6 +157,34 @@ class Operands(Destinations):
             return load(row, column)
 
         return pointwise(load_point, self.shape[: self.site.output.ndim], self.dtype, self.device)
+
+
+class Operands(Target):
+    """The same, with what the entries send."""
+
+    def __init__(self, site: ScatterSite, tensors: Tensors, gpu: Gpu) -> None:
+        super().__init__(site, tensors.base, tensors.indices, gpu)
+        self._source = _broadcasting(tensors.source)
+
+    def message(self, entry: Expr, column: Expr) -> Any:
+        """The value that an entry sends to a column of its row."""
+        return self.message_at(self.place(entry), column)
+
+    def message_at(self, entry: Place, column: Expr) -> Any:
+        value = self._source(self._iteration_point(entry, column))
+        return ops.to_dtype(value, self.reduction.value_type)
+
+    def message_producer(self) -> Producer:
+        return Producer(self.message, [self.entries, self.width], self.reduction.value_type)
+
+    def lifted(self, message: Load) -> list[Load]:
+        """One load for each value of the state that the message becomes."""
+        count = len(self.reduction.monoid.dtypes)
+        return [lambda *at, i=i: self.reduction.lift(message(*at))[i] for i in range(count)]
+
+    def state_producers(self, state: Sequence[Load], extents: Sequence[Expr]) -> list[Producer]:
+        parts = zip(state, self.reduction.monoid.dtypes, strict=True)
+        return [Producer(load, extents, dtype) for load, dtype in parts]
 
 
 def _broadcasting(tensor: ir.IRNode) -> Callable[[Sequence[Expr]], Any]:

@@ -151,9 +151,11 @@ def _plan_ordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Orde
     if problem.fetches:
         strategy = Ranks if problem.fetches == "ranks" else Replay
         return strategy("each entry must see those before it")
-    if problem.only_counts:
+    if problem.only_counts and not problem.in_softmax:
         return Count("it counts the entries of an ordering")
-    if _order_matters(problem, settings):
+    if problem.in_softmax:
+        reason = "it is part of an edge softmax, which takes one pass"
+    elif _order_matters(problem, settings):
         reason = "the order of the sum must repeat"
     elif problem.sums_in_stages:
         reason = "its sums are taken in stages, as in eager"
@@ -168,7 +170,7 @@ def _plan_ordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Orde
 
 def _plan_unordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Unordered | None:
     """The best plan that shares no sort, if there is one."""
-    if problem.fetches:
+    if problem.fetches or problem.in_softmax:
         return None
     costs, plans = gpu.costs, list[Unordered]()
     # One launch does work for every pair of a row and an entry of its batch, so neither may grow.

@@ -44,7 +44,7 @@ def claim_siblings(
     def fits(chains: Sequence[_Chain]) -> bool:
         is_few = sum(len(chain.sites) for chain in chains) <= gpu.costs.siblings_in_a_launch
         first, last = chains[0].sites[0], chains[-1].sites[0]
-        return is_few and _tile_alike(first, last) and bool(_messages(first) & _messages(last))
+        return is_few and _tile_alike(first, last) and bool(messages_of(first) & messages_of(last))
 
     chains: dict[Node, _Chain] = {}
     for site in sites:
@@ -109,7 +109,7 @@ def _tile_alike(first: ScatterSite, site: ScatterSite) -> bool:
     return traits(first) == traits(site) and same_sizes(*sizes)
 
 
-def _messages(site: ScatterSite) -> set[Node]:
+def messages_of(site: ScatterSite) -> set[Node]:
     """The tensors from which the site reads a value for each element that it sends."""
     least = numel_hint(site.iteration_shape)
     sources = [site.source, *fused_operands([site.source])] if isinstance(site.source, Node) else []

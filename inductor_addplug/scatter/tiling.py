@@ -1,5 +1,7 @@
 """The tiles of each scatter template. Pure, like the plans."""
 
+from collections.abc import Iterable
+
 from ..graph.nodes import accumulator_type
 from ..hardware.targets import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from ..hardware.tiles import Config, candidates, ceil_pow2, clamp
@@ -11,7 +13,7 @@ from .problem import ScatterProblem
 # from a table, a narrow tile keeps its slice of the table in L2. Otherwise long runs suit DRAM.
 _GATHERING_TILES = (LINE_BYTES, 1), (2 * LINE_BYTES, 1), (4 * LINE_BYTES, 2)
 _STREAMING_TILES = (8 * LINE_BYTES, 1), (4 * LINE_BYTES, 1), (4 * LINE_BYTES, 2)
-_MOST_COLUMNS = 16 * WARP
+MOST_COLUMNS = 16 * WARP
 # Those for SDDMM, as the bytes of a row, the rows of a thread and the warps. With few threads to
 # a row, its sum takes few shuffles.
 _SDDMM_TILES = (LINE_BYTES, 2, 4), (LINE_BYTES // 2, 1, 4), (LINE_BYTES, 4, 2)
@@ -29,9 +31,13 @@ def stays_cached(problem: ScatterProblem, gpu: Gpu) -> bool:
     return problem.cells * accumulator_type(problem.dtype).itemsize <= gpu.cached_bytes
 
 
-def segment_tiles(width: int, itemsize: int, gathers: bool, tune: bool) -> list[Config]:
+def segment_tiles(
+    width: int, itemsize: int, gathers: bool, tune: bool, whole_rows: bool = False
+) -> list[Config]:
     """A few neighbouring threads sum one row, and each loads one vector at a time."""
-    shapes = _GATHERING_TILES if gathers else _STREAMING_TILES
+    shapes: Iterable[tuple[int, int]] = _GATHERING_TILES if gathers else _STREAMING_TILES
+    if whole_rows:
+        shapes = [(ceil_pow2(width) * itemsize, warps) for warps in (1, 2)]
     tiles = [_row_tile(width, itemsize, row_bytes, 1, warps) for row_bytes, warps in shapes]
     return candidates(tiles, tune)
 
@@ -48,7 +54,7 @@ def sddmm_tiles(
 
 
 def _row_tile(width: int, itemsize: int, row_bytes: int, rows_a_thread: int, warps: int) -> Config:
-    columns = min(ceil_pow2(width), row_bytes // itemsize, _MOST_COLUMNS)
+    columns = min(ceil_pow2(width), row_bytes // itemsize, MOST_COLUMNS)
     vector = min(VECTOR_BYTES // itemsize, width & -width)  # It must divide the width.
     threads_a_row = max(columns // vector, 1)
     rows = rows_a_thread * max(warps * WARP // threads_a_row, 1)

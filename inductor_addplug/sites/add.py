@@ -8,7 +8,8 @@ aten = torch.ops.aten
 
 def is_add(node: Node) -> bool:
     is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
-    return is_tensor and node.target in (aten.add.Tensor, aten.add.Scalar)
+    op = getattr(node.target, "stands_for", node.target)  # See `inductor/retarget.py`.
+    return is_tensor and op in (aten.add.Tensor, aten.add.Scalar)
 
 
 def read(node: Node) -> Node:

@@ -40,6 +40,9 @@ def _ascends(node: Node, may_be_negative: bool) -> bool:
         return is_safe and _ascends(node.args[0], may_be_negative)
     if node.target is aten.clamp_min.default:
         return _ascends(node.args[0], may_be_negative)
+    if node.target is aten.div.Tensor_mode:
+        divisor = node.args[1]
+        return isinstance(divisor, int) and divisor > 0 and _ascends(node.args[0], may_be_negative)
     if node.target is aten.searchsorted.Tensor:
         # A larger value never takes a binary search further to the left, whatever it searches.
         given = arguments(node)

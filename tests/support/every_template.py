@@ -29,6 +29,14 @@ def heads(nodes, edges, count, width):
     return whole(nodes, count, width), picks(nodes, edges), picks(nodes, edges), whole(edges, count)
 
 
+def softmax_sum(x, src, dst, _):
+    score = (x[src] * x[dst]).sum(-1, keepdim=True) / 32
+    zeros = torch.zeros_like(x[..., :1])
+    weight = (score - zeros.index_reduce(0, dst, score.detach(), "amax")[dst]).exp()
+    weight = weight / zeros.index_add(0, dst, weight)[dst]
+    return torch.zeros_like(x).index_add(0, dst, x[src] * weight)
+
+
 def add_rows(table, index, rows):
     return table.index_add_(0, index, rows)
 
@@ -97,6 +105,8 @@ CASES = [
         options={},
     ),
     case("sddmm", attend, lambda: heads(301, 3001, 3, 40), grad=True, slack=99),
+    case("sorted_segments", softmax_sum, lambda: heads(37, 9001, 3, 40), slack=9),
+    case("sorted_segments", softmax_sum, lambda: heads(37, 3001, 3, 9), grad=True, slack=99),
     case("private_replicas", propagate, lambda: graph(11, 9001, 3), deterministic=True),
     case("single_launch", propagate, lambda: graph(11, 77, 300), options={}),
     case(

@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_leaves
 from inductor_addplug import ops
 from support.harness import whole_storage
 from support.steps import (
+    ATTENTION,
+    ATTENTION_PARTS,
     DRAWS,
     FAMILIES,
     GATHERS,
@@ -439,6 +441,10 @@ class Slots:
         return self.draft.pick(["cumsum", "cumsum", "clamp(0, 1).detach().cumprod"])
 
     @cached_property
+    def attention(self):
+        return ", ".join(self.draft.pick(part).format_map(self) for part in ATTENTION_PARTS)
+
+    @cached_property
     def reduce(self):
         return repr(self.draft.pick(["amax", "amin"]))
 
@@ -469,7 +475,7 @@ def programs(draw, most_steps=5):
             sizes.append(draft.size(most // math.prod(size for size, *_ in sizes)))
         sizes = draft.shuffled(sizes)
     draft.tensor(dtype, tuple(zip(*sizes, strict=True)))
-    families = [GRAPHS, GRAPHS, GATHERS, POINTWISE] if draft.has_heads else FAMILIES
+    families = [GRAPHS, GRAPHS, ATTENTION, GATHERS, POINTWISE] if draft.has_heads else FAMILIES
 
     def latest():
         results = [name for name in draft.data if name[0] == "t"]

@@ -12,6 +12,7 @@ offsets        where each bag of edges starts
 memory         an input shaped like x that needs no gradient, and that nothing else names
 number         a Python number that changes at every call
 scan           the name of a scan
+attention      one of each of the parts in `ATTENTION_PARTS`
 """
 
 VIEWS = [
@@ -139,6 +140,54 @@ GRAPHS = [
     _attention := "(e := (({x}[{at}{src}] * {y}[{at}{dst}]).mean(-1, True) / 4).tanh().exp(), "
     "s := torch.zeros_like({x}[..., :1]).index_add({d}, {dst}, e), "
     "torch.zeros_like({x}).index_add({d}, {dst}, {x}[{at}{src}] * (e / s[{at}{dst}])))[-1]",
+    # Sums over all entries, alone or in a scatter's pass, and scatters that share a pass.
+    "({x}[{at}{src}] * {y}[{at}{dst}].sign()).sum({d}, True)",
+    "{x}[{at}{src}].sum().view(1) + ({x}[{at}{src}] * {values}.sign()).sum({d}, True)",
+    "{y}.index_add({d}, {dst}, (m := {x}[{at}{src}] - {y}[{at}{dst}])) + (m * 2).sum({d}, True)",
+    "{y}.index_add({d}, {dst}, (m := {x}[{at}{src}] * 2)) - {x}.index_add({d}, {dst}, m + 1)",
+    _two_reductions := "{y}.index_add({d}, {dst}, (m := {x}[{at}{src}])) + "
+    "{y}.index_reduce({d}, {dst}, m, {reduce}, include_self={switch})",
+]
+ATTENTION = ["({attention})[-1].movedim(0, {d})"]
+# The last few of each part only look like an edge softmax.
+ATTENTION_PARTS = [
+    ["v := {x}.movedim({d}, 0), a := v.clamp(-3, 3), b := {y}.movedim({d}, 0).clamp(-3, 3)"],
+    [
+        "s := (a[{src}] * b[{dst}]).sum(-1, True) / 8",
+        "s := ((F.leaky_relu(a[{src}] + b[{dst}], 0.25) * b[0]).sum(-1) / 8).tanh().unsqueeze(-1)",
+        "s := F.leaky_relu(a[..., :1][{src}] + b[..., -1:][{dst}], 0.25)",
+        "s := a[{src}] * b.flatten()[0]",
+        "s := a[{src}][..., :1].masked_fill({values}.movedim({d}, 0)[..., :1] > 1, -torch.inf)",
+        "s := a[{src}][:, :1] * 0.5",
+    ],
+    ["zero := s.new_zeros(len(v), *s.shape[1:]), i := {dst}.view(-1, *[1] * (s.ndim - 1))"],
+    [
+        "m := zero.scatter_reduce(0, i.expand_as(s), s.detach(), 'amax', include_self=False)",
+        "m := zero.scatter_reduce(0, i.expand_as(s), s, 'amax', include_self={switch})",
+        "m := (zero - torch.inf).scatter_reduce(0, i.expand_as(s), s.detach(), 'amax')",
+        "m := zero.index_reduce(0, {dst}, s.detach(), 'amax', include_self=False)",
+        "m := zero.index_reduce(0, {dst}, s.detach() * 0.5, {reduce}, include_self=False)",
+    ],
+    [
+        "e := (s - m[{dst}]).exp()",
+        "e := (s - m.index_select(0, {dst})).exp()",
+        "e := ((s - m.gather(0, i.expand_as(s))) / 2).exp()",
+        "e := (-m.clamp(min=-1)[{dst}] + s).exp()",
+        "e := ((s - m[{dst}]) * -0.125).exp()",
+        "e := (s - m[{src}].clamp(min=0)).exp()",
+    ],
+    ["z := zero.index_add(0, {dst}, e)", "z := (zero + 1).scatter_add(0, i.expand_as(e), e)"],
+    [
+        "torch.zeros_like(v).index_add(0, {dst}, v[{src}] * (e / (z + 0.001)[{dst}]))",
+        "b.index_add(0, {dst}, e * v[{src}]) / (z + 1)",
+        "b.index_add(0, {dst}, (e * (z[{dst}] + 0.5).reciprocal()) * ({values}.movedim({d}, 0) > 0)"
+        " * (v[{src}] + {values}.movedim({d}, 0)))",
+        "b.index_add(0, {dst}, (w := v[{src}] * e / (z + b * b + 1)[{dst}]))"
+        ".index_add(0, {src}, w)",
+        "b.index_add(0, {dst}, v[{src}] * e) + b.index_add(0, {dst}, -e * b[{src}]) / (z + 1)",
+        "b.index_add(0, {dst}, v[{src}] * e / (z + 1)[{src}])",
+        "b.index_add(0, {dst}, v[{src}] * e * e + e)",
+    ],
 ]
 SCANS = [
     "{x}.cumsum({d})",
@@ -211,17 +260,17 @@ MISTAKES = [
     "{table}.index_add({d}, {to}.short(), {x})",
     "{table}.index_add({d}, {to}, torch.cat([{x}, {x}], -1))",
 ]
-FAMILIES = [SCATTERS, SCANS, POINTWISE, GRAPHS, VIEWS, GATHERS, UPDATES + OVERWRITES]
+FAMILIES = [SCATTERS, SCANS, POINTWISE, GRAPHS, VIEWS, GATHERS, UPDATES + OVERWRITES, ATTENTION]
 IN_PLACE = {*UPDATES, *OVERWRITES}
 
 # Steps whose results are not integers, and steps that a last bit could send another way.
 ROUNDING = {
     *(_softmax, _bag_mean, _mean, _neighbour_mean, _segment_softmax, _attention),
-    *(_log_sum, _recurrence, _weighted_extreme, _table_extreme),
+    *(_log_sum, _recurrence, _weighted_extreme, _table_extreme, *ATTENTION),
     *(_alpha, _named_alpha, _named_other, _scatter_alpha),
 }
 TIE_BREAKING = {
     *(_where, _relu, _amax, _bag_max, _extreme, _index_extreme),
     *(_product, _count, _running_max, _running_place, _clamp),
-    *(_weighted_extreme, _table_extreme, _named_product, *DRAWS),
+    *(_weighted_extreme, _table_extreme, _named_product, *DRAWS, *ATTENTION, _two_reductions),
 }

@@ -80,8 +80,8 @@ def sort(
             return []
         payloads = [Producer(load, [entries], dtype) for load, dtype in loads]
         layouts = {
-            f"payload{number}": dense_layout(device, payload.dtype, [entries])
-            for number, payload in enumerate(payloads)
+            f"payload{number}": dense_layout(device, dtype, [entries])
+            for number, (_, dtype) in enumerate(loads)
         }
         longer = dataclasses.replace(
             launch,

@@ -13,12 +13,12 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ...graph import building
-from ...graph.nodes import context_of, in_backward, is_view, value
-from ...graph.shapes import is_empty, same_sizes
+from ...graph.nodes import context_of, in_backward
+from ...graph.shapes import is_empty
 from ...hardware.targets import Gpu
 from ...settings import Settings
+from ...sites.gathers import as_vector
 from ...sites.scatter import ScatterSite, by_destinations
-from ...sites.scatter_forms import identity_of
 from ..plan import Ordered, plan_scatters
 from ..problem import problem_of
 from .nodes import SharedOrdering, insert_sort, read_sort, sort_index
@@ -52,7 +52,7 @@ def save_orderings(sites: Sequence[ScatterSite], gpu: Gpu, settings: Settings) -
         first, last = ordered[0], ordered[-1].node
         wraps = all(site.wraps for site in sharing if not in_backward(site.node))
         is_checkpointed = "ac_graph_id" in first.node.meta  # The user wants nothing of it saved.
-        index = _as_vector(first)
+        index = as_vector(first)
         if index and not is_checkpointed and _serves(sharing, wraps):
             ordering = insert_sort(first, [index], wraps, settings.deterministic)
             ordering.meta["recompute"] = CheckpointPolicy.MUST_SAVE
@@ -97,12 +97,3 @@ def claim_lone_sorts(graph: Graph, gpu_of: Callable[[Node], Any]) -> None:
 def _serves(sites: Sequence[ScatterSite], wraps: bool) -> bool:
     """A sort that wraps negative indices would hide them from a site that must refuse them."""
     return not wraps or all(site.wraps for site in sites)
-
-
-def _as_vector(site: ScatterSite) -> Node | None:
-    (index,) = site.indices
-    node = index.node
-    while value(node).ndim > 1 and is_view(node):
-        node = node.args[0]
-    is_whole = same_sizes(value(node).shape, [site.entry_count])
-    return node if is_whole and identity_of(node, [-1]) == index.identity else None

@@ -14,7 +14,7 @@ from ...graph.nodes import context_of
 from ...hardware.targets import SECTOR_BYTES
 from ...hardware.tiles import ceil_pow2
 from ...inductor.buffers import filled
-from ...inductor.sizes import Expr, ceil_div, size_hint
+from ...inductor.sizes import Expr, ceil_div, product, size_hint
 from ...sites.scatter import ScatterSite
 from .layout import LINE, most_pieces
 from .plan import CountingSort, LongRadixSort, SortPlan
@@ -84,7 +84,12 @@ def _whole_lines(count: Expr) -> Expr:
 
 
 def _arrivals(site: ScatterSite) -> Expr:
-    """One for each piece and block of columns. No tile is narrower than a sector, or its row."""
-    pieces, width = ir.convert_shape_to_inductor([most_pieces(site.entry_count), site.column_count])
+    """One for each piece and block of columns. No tile is narrower than a sector, or its head.
+
+    Heads are cut at the last axis of the columns at the latest.
+    """
+    (pieces,) = ir.convert_shape_to_inductor([most_pieces(site.entry_count)])
+    extents = ir.convert_shape_to_inductor([site.shape[axis] for axis in site.columns])
+    *heads, width = [size for size in extents if size != 1] or [1]
     columns = min(ceil_pow2(size_hint(width)), SECTOR_BYTES // site.output.dtype.itemsize)
-    return pieces * ceil_div(width, columns)
+    return pieces * product(heads) * ceil_div(width, columns)

@@ -62,7 +62,7 @@ def add_privately(operands: Operands, plan: PrivateReplicas) -> ir.TensorBox:
         updates={"accumulator": accumulators.pointer},
         aligned=[width],
         decisions=[Decision(operands.site.node, plan.reason)],
-        load_eviction=load_evictions(operands),
+        load_eviction=load_evictions(operands, operands.message_producer()),
     )
     emit(launch, operands.device)
     return accumulators.result()
@@ -113,6 +113,8 @@ def _emit(updates: Sequence[_Update]) -> None:
         aligned=[width],
         decisions=[Decision(update.operands.site.node, update.plan.reason) for update in updates],
         # What siblings share must stay in the cache until the last of them has read it.
-        load_eviction=load_evictions(operands) if len(updates) == 1 else lambda name: None,
+        load_eviction=load_evictions(operands, operands.message_producer())
+        if len(updates) == 1
+        else lambda name: None,
     )
     emit(launch, operands.device)

@@ -79,7 +79,7 @@ def _lower(site: ScatterSite, gpu: Gpu, plan: Segments, lowered: Lowered) -> Seq
         )
         return ops.sub(end, first)
 
-    sums = sum_segments(operands, plan, Ordering.of_ranges(operands.rows, begin, length))
+    (sums,) = sum_segments([operands], plan, Ordering.of_ranges(operands.rows, begin, length))
 
     # ATen's backward reads the other outputs. Each device has its own shapes for them.
     loads = reader(tensors.indices[0]), length, lambda _: ops.constant(0, torch.int64)

@@ -29,9 +29,8 @@ from ...hardware.tiles import Config
 from ...inductor.buffers import by_row, emit, pointwise, reader
 from ...inductor.launch import Decision, Launch, Producer, dense_layout
 from ...inductor.retarget import Lowered, obstacle, retarget
-from ...inductor.sizes import Expr, ceil_div, unravel
+from ...inductor.sizes import Expr, ceil_div
 from ...settings import Settings
-from ..heads import Heads
 from ..hoisting import Hoister
 from ..tiling import sddmm_tiles
 
@@ -39,9 +38,10 @@ from ..tiling import sddmm_tiles
 Hoisters = WeakKeyDictionary[Any, dict[Any, Hoister]]
 
 
-def claim_sddmms(gathers: Iterable[Node], gpu: Gpu, settings: Settings) -> None:
+def claim_sddmms(gathers: Iterable[Node], gpu: Gpu, settings: Settings) -> list[Node]:
     hoisters: Hoisters = WeakKeyDictionary()
-    for node in list(_sums_of(gathers)):
+    claimed = []
+    for node in dict.fromkeys(_sums_of(gathers)):
         terms = value(node.args[0])
         entries, heads, width = terms.shape
         is_float = terms.dtype in FLOAT_DTYPES and value(node).dtype in FLOAT_DTYPES
@@ -49,6 +49,8 @@ def claim_sddmms(gathers: Iterable[Node], gpu: Gpu, settings: Settings) -> None:
             shape = size_hint(entries), heads, width
             if tiles := sddmm_tiles(*shape, terms.dtype.itemsize, gpu, settings):
                 retarget(node, functools.partial(_lower, node, node.args[0], tiles, hoisters))
+                claimed.append(node)
+    return claimed
 
 
 def _sums_of(gathers: Iterable[Node]) -> Iterator[Node]:
@@ -65,21 +67,22 @@ def _lower(
 ) -> ir.TensorBox:
     terms, result = lowered(source), value(node)
     (entries, count, width), device = terms.get_size(), result.device
-    heads, read, dtype = Heads(count, width), reader(terms), accumulator_type(result.dtype)
+    read, dtype = reader(terms), accumulator_type(result.dtype)
 
-    def term(entry: Expr, column: Expr) -> Any:
-        return ops.to_dtype(read(entry, *unravel(column, [count, width])), dtype)
+    def term(entry: Expr, head: Expr, within: Expr) -> list[Any]:
+        return [ops.to_dtype(read(entry, head, within), dtype)]
 
     hoister = hoisters.setdefault(V.graph, defaultdict(Hoister))[entries, context_of(node)]
-    hoisted = hoister.hoist(term, entries, heads, device) or heads.split(term)
+    hoisted = hoister.hoist(term, terms.get_size(), device)
+    load = (lambda entry, *column: hoisted(entry, None, *column)) if hoisted else term
     launch = Launch(
         "sddmm",
         configs=lambda _: tiles,
         grid=lambda tile: count * ceil_div(entries, tile["ROWS"]),
         sizes={"entries": entries, "head_width": width},
-        producers={"term": Producer(hoisted, [entries, count, width], dtype)},
+        producers={"term": Producer(load, [entries, count, width], dtype)},
         arrays={"sums": dense_layout(device, dtype, [count * entries])},
-        decisions=[Decision(node, "it shares its gather with a scatter")],
+        decisions=[Decision(node, "a scatter shares its gather, or needs its result")],
     )
     total = by_row(emit(launch, device)[0], entries)
     return pointwise(

@@ -1,19 +1,25 @@
 """A segmented reduction: each row is summed in registers and stored once, with no atomics."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
 from torch._inductor import ir
+from torch._inductor.utils import upcast_compute_type
 from torch._inductor.virtualized import V, ops
 
+from ... import monoids
 from ...hardware.tiles import Config
-from ...inductor.buffers import emit, stored
-from ...inductor.launch import Decision, Launch, Pointer, Producer, dense_layout
-from ...inductor.sizes import Expr, ceil_div, size_hint
+from ...inductor.arithmetic import monoid_functions
+from ...inductor.buffers import LaunchBuffer, stored
+from ...inductor.launch import Decision, Function, Launch, Pointer, Producer, dense_layout
+from ...inductor.sizes import Expr, ceil_div, product, size_hint
+from ...monoids import Monoid, State
 from ..eviction import load_evictions, store_eviction
 from ..heads import Heads
-from ..operands import Load, Operands
+from ..operands import Load, Operands, Target
 from ..plan import Segments, TouchedRows
 from ..sort.layout import FAN_IN, PIECE
 from ..sort.ordering import Ordering
@@ -23,37 +29,88 @@ _UNROLL = 4
 _TILES_A_PROGRAM = 2  # They share the start of a program, which takes as long as a few entries.
 
 
+@dataclass(frozen=True)
+class Pass:
+    """What one walk over an ordering computes. Loads take a head and a column within it last.
+
+    A *narrow* value has one number for each head, and any other has one for each column.
+    """
+
+    targets: Sequence[Target]  # one for each result
+    are_narrow: Sequence[bool]
+    heads: Heads
+    monoid: Monoid
+    narrow_state: Sequence[bool]
+    message: Load  # an entry's state
+    of_row: Load  # what else the results of a row need
+    row_types: Sequence[torch.dtype]
+    finish: Callable[[State, Any, Sequence[Any]], Sequence[Any]]  # of a total, a count and those
+    hoists_by_head: bool = True
+    sums_over_heads: bool = False  # The message needs all columns of its head in one tile.
+
+
 def sum_segments(
-    operands: Operands,
+    sums: Sequence[Operands],
     plan: Segments | TouchedRows,
     ordering: Ordering,
     table: ir.TensorBox | None = None,
-) -> ir.TensorBox:
-    """The scatter's result: a new tensor, or `table` updated in place."""
-    reduction, width, device = operands.reduction, operands.width, operands.device
-    heads = Heads.of(operands) if plan.large else Heads(1, width)
-    by_entry, hubs = heads.split(operands.message), ordering.hubs
+) -> list[ir.TensorBox]:
+    """The results of scatters of one shape: new tensors, or `table` updated in place."""
+    heads = Heads.of(sums[0]) if plan.large else Heads(1, sums[0].width)
 
-    def by_position(position: Expr, head: Expr, within: Expr) -> Any:
-        return by_entry(ordering.entry(position), head, within)
+    def message(entry: Expr, column: Expr) -> State:
+        return [part for one in sums for part in one.reduction.lift(one.message(entry, column))]
+
+    def finish(total: State, count: Any, bases: Sequence[Any]) -> list[Any]:
+        parts = zip(sums, total, bases, strict=True)
+        return [one.reduction.finish([own], count, base) for one, own, base in parts]
+
+    work = Pass(
+        targets=sums,
+        are_narrow=[False] * len(sums),
+        heads=heads,
+        monoid=monoids.side_by_side([one.reduction.monoid for one in sums]),
+        narrow_state=[False] * len(sums),
+        message=heads.split(message),
+        of_row=heads.split(lambda row, column: [one.base(row, column) for one in sums]),
+        row_types=[one.dtype for one in sums],
+        finish=finish,
+    )
+    return run_pass(work, plan, ordering, table)
+
+
+def run_pass(
+    work: Pass, plan: Segments | TouchedRows, ordering: Ordering, table: ir.TensorBox | None = None
+) -> list[Any]:
+    """The result for each target. A narrow one that nothing reads is None."""
+    wide = [one for one, narrow in zip(work.targets, work.are_narrow, strict=True) if not narrow]
+    first, heads, dtypes, hubs = wide[0], work.heads, work.monoid.dtypes, ordering.hubs
+    width, device, columns = first.width, first.device, [heads.count, heads.width]
+    extents = [first.entries, *columns]
+
+    def by_position(position: Expr, row: Expr, head: Expr, within: Expr) -> Any:
+        return work.message(ordering.entry(position), head, within)
 
     hoisted = None
     if plan.large and width != 1:
         hoisted = ordering.hoister.hoist(
-            operands.message, operands.entries, heads, device, may_launch=plan.hoists_apart
+            work.message, extents, device, first, plan.hoists_apart, work.hoists_by_head
         )
-    gathers = hoisted is not None or (plan.large and operands.problem.gathers)
-    message = operands.state_producers(
-        operands.lifted(hoisted or by_position), [operands.entries, heads.count, heads.width]
+    gathers = hoisted is not None or (plan.large and first.problem.gathers)
+    message = Producer(
+        hoisted or by_position,
+        [first.entries, first.rows, *columns],
+        *dtypes,
+        points=product(extents),
     )
-    itemsize = _narrowest_itemsize(message[0], operands)
-    tiles = segment_tiles(size_hint(heads.width), itemsize, gathers, plan.tune)
+    shape = size_hint(heads.width), _narrowest_itemsize(message, first)
+    tiles = segment_tiles(*shape, gathers, plan.tune, work.sums_over_heads)
     pieces = hubs.capacity if hubs else 0
 
     def grid(tile: Config) -> Expr:
         """Programs take turns on the tiles, since only the device knows how many hold pieces."""
         blocks = heads.tile_count(1, tile)
-        enough = -(-2 * operands.gpu.resident_programs // max(size_hint(blocks), 1))
+        enough = -(-2 * first.gpu.resident_programs // max(size_hint(blocks), 1))
         for_pieces = sympy.Min(ceil_div(pieces, tile["ROWS"]), enough)
         return blocks * sympy.Max(
             ceil_div(ordering.segments, tile["ROWS"] * _TILES_A_PROGRAM), for_pieces, 1
@@ -67,11 +124,17 @@ def sum_segments(
         "first_of": by_item(ordering.first),
         "length_of": by_item(ordering.length),
         "row_of": by_item(ordering.row),
-        "base": Producer(operands.base, [operands.rows, width], operands.dtype),
+        "of_row": Producer(work.of_row, [first.rows, *columns], *work.row_types),
         "message": message,
     }
-    updates = {} if table is None else {"table": Pointer(table, operands.offsets_in(table))}
-    arrays = {}
+    updates = {} if table is None else {"table": Pointer(table, first.offsets_in(table))}
+    arrays, outputs = {}, list[str | None]()
+    for target, is_narrow in zip(work.targets, work.are_narrow, strict=True):
+        name = f"by_head{len(outputs)}" if is_narrow and target.site.node.users else None
+        if name:
+            order = [*target.site.rows, *target.site.columns]
+            arrays[name] = dense_layout(device, target.dtype, target.shape, order)
+        outputs.append(name if is_narrow else "consumed")
     if hubs:
         sizes |= {"PIECE": PIECE, "FAN_IN": FAN_IN, "at_arrivals": hubs.counters.at_arrivals}
         producers |= {
@@ -80,7 +143,7 @@ def sum_segments(
             "nth_of": by_item(hubs.nth),
         }
         updates["workspace"] = Pointer(hubs.counters.tensor, starts_zeroed=True)
-        for number, dtype in enumerate(reduction.monoid.dtypes):
+        for number, dtype in enumerate(dtypes):
             arrays[f"partials{number}"] = dense_layout(device, dtype, [pieces * width + 1])
     launch = Launch(
         "sorted_segments",
@@ -88,7 +151,9 @@ def sum_segments(
         grid=grid,
         sizes=sizes,
         options={
-            "dtypes": reduction.monoid.dtypes,
+            "dtypes": dtypes,
+            "narrow": work.narrow_state,
+            "outputs": outputs,
             "has_heads": heads.count != 1,
             "has_hubs": hubs is not None,
             "in_place": table is not None,
@@ -96,18 +161,34 @@ def sum_segments(
             "unroll": _UNROLL,
         },
         producers=producers,
-        functions=reduction.functions,
+        functions=_functions(work),
         updates=updates,
         arrays=arrays,
-        results=[operands.layout()] if table is None else [],
-        space=operands.space() if table is None else None,
+        results=[target.layout() for target in wide] if table is None else [],
+        space=first.space() if table is None else None,
         aligned=[width],
-        decisions=[Decision(operands.site.node, plan.reason)],
-        load_eviction=load_evictions(operands),
-        store_eviction=store_eviction(operands),
+        decisions=[Decision(target.site.node, plan.reason) for target in work.targets],
+        load_eviction=load_evictions(first, Producer(work.message, extents, *dtypes)),
+        store_eviction=store_eviction(first),
     )
-    results = emit(launch, device)
-    return results[0] if table is None else table
+    buffer = LaunchBuffer(launch, device)
+    if table is not None:
+        return [table]
+    results = iter(buffer.results)
+    made = (
+        next(results) if name == "consumed" else buffer.arrays.get(name or "") for name in outputs
+    )
+    return [None if one is None else ir.TensorBox.create(one) for one in made]
+
+
+def _functions(work: Pass) -> dict[str, Function]:
+    size = len(work.monoid.dtypes)
+
+    def finish(*operands: Any) -> tuple[Any, ...]:
+        return tuple(work.finish(operands[:size], operands[size], operands[size + 1 :]))
+
+    dtypes = [*work.monoid.dtypes, torch.int64, *map(upcast_compute_type, work.row_types)]
+    return monoid_functions(work.monoid) | {"finish": Function(finish, dtypes)}
 
 
 def count_segments(operands: Operands, ordering: Ordering) -> ir.TensorBox:
@@ -122,10 +203,10 @@ def count_segments(operands: Operands, ordering: Ordering) -> ir.TensorBox:
     return stored(operands.lazy_output(load), operands.layout())
 
 
-def _narrowest_itemsize(message: Producer, operands: Operands) -> int:
+def _narrowest_itemsize(message: Producer, target: Target) -> int:
     """Among the floats read. The backward of an embedding sums float32, but loads halves."""
     dtypes = [V.graph.get_dtype(name) for name in message.reads]
-    return min(dtype.itemsize for dtype in [operands.dtype, *filter(_is_float, dtypes)])
+    return min(dtype.itemsize for dtype in [target.dtype, *filter(_is_float, dtypes)])
 
 
 def _is_float(dtype: torch.dtype) -> bool:

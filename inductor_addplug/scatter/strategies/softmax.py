@@ -1,0 +1,130 @@
+"""An edge softmax and its weighted sums in one pass over the ordering, by an online softmax."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._inductor.virtualized import ops
+from torch.fx import Node
+
+from ... import monoids
+from ...graph import building
+from ...graph.nodes import accumulator_type, value
+from ...hardware.targets import Gpu
+from ...inductor.buffers import reader
+from ...inductor.retarget import Lowered, retarget
+from ...inductor.sizes import Expr, product, unravel
+from ...monoids import State
+from ...passes.siblings import merge_nodes
+from ...sites.formulas import ENTRY, ROW, Formula, Leaf, column_axes, holds_sum, result_of
+from ...sites.softmax import EdgeSoftmax, Factor
+from ..heads import Heads
+from ..operands import Target
+from ..plan import Segments
+from ..sort.nodes import SharedOrdering
+from .segmented import Pass, run_pass
+
+# It lives only between our pass and our lowering, and so has no kernel of its own.
+torch.library.define("addplug::_edge_softmax", "(Tensor[] inputs) -> Tensor[]")
+
+
+def claim_softmax(softmax: EdgeSoftmax, plan: Segments, shared: SharedOrdering, gpu: Gpu) -> Node:
+    """Returns the node that stands for all its scatters."""
+    sources, op = {site.source for site in softmax.sites}, torch.ops.addplug._edge_softmax.default
+    node = merge_nodes(softmax.nodes, op, (softmax.inputs,))
+    retarget(node, functools.partial(_lower, softmax, plan, shared, gpu), ordering=shared.node)
+    building.erase_unused(sources)
+    return node
+
+
+def _lower(
+    softmax: EdgeSoftmax, plan: Segments, shared: SharedOrdering, gpu: Gpu, lowered: Lowered
+) -> list[Any]:
+    targets = [
+        Target(site, lowered(site.base), [lowered(site.indices[0].node)], gpu)
+        for site in softmax.sites
+    ]
+    widest = next(target for target in targets if target.site is softmax.widest)
+    extents = [widest.shape[axis] for axis in column_axes(widest.site)]
+    counts = [len(column_axes(site)) for site in softmax.sites]
+    # Where no sum is wider than the scores, each column has a softmax of its own.
+    split = counts[0] if counts[0] < len(extents) else 0
+    heads = Heads(product(extents[:split]), product(extents[split:]))
+    are_narrow = [count < len(extents) for count in counts]
+    dtype, sharpness = accumulator_type(widest.dtype), softmax.sums[0].sharpness
+    loaders = {node: reader(lowered(node)) for node in softmax.inputs}
+    results = list(map(result_of, softmax.sites))
+    operands = (leaf for one in softmax.sums for leaf in one.row_operands)
+    row_leaves = [leaf for leaf in dict.fromkeys(operands) if leaf not in results]
+
+    def load(leaf: Leaf, item: Expr, head: Expr, within: Expr) -> Any:
+        columns = [*unravel(head, extents[:split]), *unravel(within, extents[split:])]
+        places: dict[Any, Expr] = {ENTRY: item, ROW: item, None: 0} | dict(enumerate(columns))
+        return loaders[leaf.node](*(places[label] for label in leaf.labels))
+
+    def message(*point: Expr) -> State:
+        compute = _Evaluator(lambda leaf: load(leaf, *point), dtype)
+        one = ops.constant(1, dtype)
+        return [compute(softmax.score), *(compute.times(one, s.inner) for s in softmax.sums)]
+
+    def of_row(row: Expr, head: Expr, within: Expr) -> list[Any]:
+        places = (head if narrow else heads.column(head, within) for narrow in are_narrow)
+        bases = [target.base(row, place) for target, place in zip(targets, places, strict=True)]
+        return [*bases, *(load(leaf, row, head, within) for leaf in row_leaves)]
+
+    def finish(total: State, count: Any, loaded: Sequence[Any]) -> list[Any]:
+        known = dict(zip(row_leaves, loaded[len(targets) :], strict=True))
+        compute, (highest, *sums) = _Evaluator(known.__getitem__, dtype), total
+        has_entries, top = ops.gt(count, ops.constant(0, torch.int64)), targets[0]
+        maximum = top.reduction.finish(top.reduction.lift(highest), count, loaded[0])
+        maximum = ops.where(has_entries, maximum, loaded[0])  # A score of -inf is no empty row.
+        # Other readers of the weights subtract the maximum as it is stored, so the sums do too.
+        known[results[0]] = ops.to_dtype(maximum, top.dtype, dtype, use_compute_types=False)
+        finished = [maximum]
+        for number, (one, own) in enumerate(zip(softmax.sums, sums, strict=True), 1):
+            gap = ops.mul(ops.sub(highest, compute(one.shift)), compute(sharpness))
+            own = compute.times(ops.mul(own, ops.exp(gap)), one.outer)
+            own = ops.where(has_entries, own, compute(0.0))
+            finished.append(targets[number].reduction.finish([own], count, loaded[number]))
+            known[results[number]] = finished[-1]
+        return finished
+
+    work = Pass(
+        targets=targets,
+        are_narrow=are_narrow,
+        heads=heads,
+        monoid=monoids.online_softmax(dtype, len(softmax.sums), sharpness),
+        narrow_state=are_narrow,
+        message=message,
+        of_row=of_row,
+        row_types=[*(t.dtype for t in targets), *(value(leaf.node).dtype for leaf in row_leaves)],
+        finish=finish,
+        hoists_by_head=False,
+        sums_over_heads=holds_sum(softmax.score),
+    )
+    return run_pass(work, plan, shared.read(lowered))
+
+
+class _Evaluator:
+    """Formulas in Inductor's pointwise language."""
+
+    def __init__(self, load: Callable[[Leaf], Any], dtype: torch.dtype) -> None:
+        self.load, self.dtype = load, dtype
+
+    def __call__(self, formula: Formula) -> Any:
+        if isinstance(formula, Leaf):
+            return ops.to_dtype(self.load(formula), self.dtype)
+        if isinstance(formula, int | float):
+            return ops.constant(formula, self.dtype)
+        operands = list(map(self, formula.operands))
+        if formula.op == "sum":
+            return ops.reduction(self.dtype, self.dtype, "sum", *operands)
+        if formula.op == "where":
+            operands[0] = ops.to_dtype(operands[0], torch.bool)
+        return ops.to_dtype(getattr(ops, formula.op)(*operands), self.dtype)
+
+    def times(self, total: Any, factors: Sequence[Factor]) -> Any:
+        for formula, divides in factors:
+            total = (ops.truediv if divides else ops.mul)(total, self(formula))
+        return total
