@@ -219,6 +219,14 @@ def test_softmaxes_that_need_each_other_stay_apart():
     assert fused(fn, rand(EDGES, 8), rand(EDGES, 8), picks(NODES, EDGES))[1] == 2
 
 
+def test_a_sum_into_an_earlier_sum_stays_apart():
+    def fn(score, values, dst):
+        weight = (score - maximum(score, dst, NODES)[dst]).exp()
+        return total(weight, dst, NODES).index_add(0, dst, weight * values)
+
+    assert fused(fn, rand(EDGES, 8), rand(EDGES, 8), picks(NODES, EDGES))[1] == 2
+
+
 def test_a_bad_index_is_an_error():
     if DEVICE != "cpu":
         pytest.skip("a failed check ends the process's use of the GPU")

@@ -180,7 +180,7 @@ def _place_of_rows(site: ScatterSite) -> int:
 
 def _read_sum(softmax: EdgeSoftmax, site: ScatterSite, later: set[Node]) -> WeightedSum | None:
     """`later` holds all that is derived from the softmax's results so far."""
-    if not (source := source_of(site)):
+    if site.base in later or not (source := source_of(site)):
         return None
     own, results = set(softmax.nodes), list(map(result_of, softmax.sites))
     message = FormulaReader(site, lambda node: node in later and node not in own).read(source)
