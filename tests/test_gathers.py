@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from support.harness import DEVICE, check, compare, compilations, picks, plugged, rand, skewed
+import torch.nn.functional as F
+from support.bounds import checked_accesses
+from support.harness import (
+    DEVICE,
+    check,
+    compare,
+    compilations,
+    picks,
+    pinned,
+    plugged,
+    rand,
+    skewed,
+)
 
 NODES, EDGES = 6, 70
 
@@ -116,3 +128,15 @@ def test_batches_of_changing_size_compile_twice(repeatable):
     for nodes, count in [(3, 20), (5, 31), (8, 64), (7, 3), (4, 100)]:
         compare(compiled, fn, (rand(nodes, 2, 64), rand(count, 2), *edges(nodes, count)))
     assert compilations() - before == 2
+
+
+@pytest.mark.parametrize("along", [0, 1])
+def test_a_lazy_concatenation_is_read_only_where_each_part_lies(along):
+    def fn(x, src, dst, first, second):
+        src, dst = (F.pad(index, (0, 4), value=2) for index in (src, dst))
+        padded = F.pad(first, (0, 0, 0, 4)) if along == 0 else F.pad(second, (0, 3))
+        return x.index_add(0, dst, x[src] * x[dst] * padded)
+
+    args = rand(9, 16), picks(9, 150), picks(9, 150), rand(150, 16), rand(154, 13)
+    with checked_accesses():
+        check(fn, *args, runs="sorted_segments", options=pinned("Segments"), slack=4)

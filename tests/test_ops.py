@@ -354,3 +354,10 @@ def test_an_infinite_state_stays_in_its_own_sequence(way):
     starts = torch.tensor([0, 0, 0, 1, 0], dtype=torch.bool, device=DEVICE)
     got = way(lambda gate, x: ops.linear_recurrence(gate, x, 0, starts=starts))(x.new_ones(5), x)
     assert got.tolist() == [1, torch.inf, torch.inf, 1, 2]
+
+
+def test_a_scan_function_may_use_an_outside_tensor_of_any_layout():
+    def fn(x, ceiling):
+        return ops.scan(x, 2, lambda a, b: a.maximum(b).minimum(ceiling))
+
+    check(fn, rand(3, 4, 9), rand(1, 4, 3).permute(2, 1, 0), runs="row_walk", dynamic=True)

@@ -28,15 +28,23 @@ def fused_operands(scatters: Iterable[Node]) -> list[Node]:
 
 def table_gathers(node: Node) -> list[Node]:
     """The gathers from which the node is computed, or none if it reads another tensor as large."""
+    return [] if stored_operands(node) else _large_sources(node)
 
-    def large_operands(user: Node) -> list[Node]:
-        operands = user.all_input_nodes if fuses(user) else ()
-        tensors = (one for one in operands if torch.is_tensor(one.meta.get("val")))
-        return [one for one in tensors if _elements(one) >= _elements(node)]
 
-    ends = [one for one in reached([node], large_operands) if not fuses(one)]
-    ends = [one for one in ends if uniform_value(one) is None]
-    return ends if all(one.target in GATHERS for one in ends) else []
+def stored_operands(node: Node) -> list[Node]:
+    """The stored tensors that the node is computed from, and that are as large as it is."""
+    return [source for source in _large_sources(node) if source.target not in GATHERS]
+
+
+def _large_sources(node: Node) -> list[Node]:
+    def is_large(source: Node) -> bool:
+        is_tensor = torch.is_tensor(source.meta.get("val"))
+        return is_tensor and _elements(source) >= _elements(node) and uniform_value(source) is None
+
+    def operands(user: Node) -> Iterable[Node]:
+        return filter(is_large, user.all_input_nodes if fuses(user) else ())
+
+    return [one for one in reached(filter(is_large, [node]), operands) if not fuses(one)]
 
 
 def is_expanding(gather: Node) -> bool:

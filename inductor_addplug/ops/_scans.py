@@ -132,7 +132,11 @@ def _scan_by_function(join: Any, xs: list[Tensor], dim: int, by_doubling: bool) 
 
     def flat_join(*states: Tensor) -> list[Tensor]:
         joined = join(list(states[: len(xs)]), list(states[len(xs) :]))
-        return [new.to(old.dtype).clone() for new, old in zip(joined, states, strict=False)]
+        pairs = zip(joined, states, strict=False)
+        # Torch compares the strides of old and new states, even on axes of size one.
+        return [
+            new.to(old.dtype).clone(memory_format=torch.contiguous_format) for new, old in pairs
+        ]
 
     # One layout for all, and no input that is another. Each step keeps `dim`, with one element,
     # so that outside tensors broadcast as they do against `xs`.

@@ -35,7 +35,9 @@ def segments(problem: ScatterProblem, gpu: Gpu) -> float:
     row_bytes = problem.width * problem.dtype.itemsize
     fetched = max(row_bytes, SECTOR_BYTES * (1 if problem.rows_contiguous else problem.width))
     byte = gpu.costs.gathered_byte if problem.gathers else gpu.costs.byte
-    return problem.entries * max(gpu.costs.segment_entry, fetched * byte)
+    # The ordering reads each stored operand out of turn, and so with a request for each entry.
+    requests = 1 if problem.is_sorted else max(problem.streams, 1)
+    return problem.entries * max(requests * gpu.costs.segment_entry, fetched * byte)
 
 
 def atomics(problem: ScatterProblem, gpu: Gpu, replicas: int) -> float:

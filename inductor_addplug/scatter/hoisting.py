@@ -30,8 +30,8 @@ from .operands import Destinations, Load
 _AXES = sympy.symbols("hoisted_entry hoisted_head hoisted_column", integer=True, nonnegative=True)
 _ENTRY, _HEAD, _COLUMN = _AXES
 _WORD_TYPES = torch.int32, torch.float32
-# These have side effects, branches or several results, which steps do not model.
-_OPAQUE = ("masked", "check_bounds", "device_assert_async", "frexp", "bucketize")
+# These have side effects or several results, which steps do not model.
+_OPAQUE = ("check_bounds", "device_assert_async", "frexp", "bucketize")
 
 # It has the sort's own launch store some values of each entry. It returns their loaders by
 # position, or none if it is too late for that.
@@ -137,6 +137,9 @@ class Hoister(DefaultHandler):
     def _default(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op in _OPAQUE:
             raise _OpaqueError
+        if op == "masked":  # Its branch becomes a step, which is emitted only under the mask.
+            mask, branch, other = args
+            args = mask, OpsWrapper._unwrap(branch()), other
         version = _times_mutated(args[0]) if op == "load" else 0
         floats = repr([arg for arg in args if isinstance(arg, float)])  # -0.0 == 0.0
         key = op, args, tuple(kwargs.items()), version, floats
@@ -158,6 +161,8 @@ class Hoister(DefaultHandler):
         axes = frozenset(symbols & set(_AXES)).union(*(step.axes for step in inputs))
         if op == "indirect_indexing":
             dtype = torch.int64
+        elif op == "masked":
+            dtype = args[1].dtype
         elif op in ("index_expr", "value_expr"):
             dtype = upcast_compute_type(args[1])
         else:
@@ -213,7 +218,12 @@ class Hoister(DefaultHandler):
                 return sympy_subs(arg, {s: place(s) for s in sorted(arg.free_symbols, key=str)})
             if not isinstance(arg, _Step):
                 return arg
-            if arg not in known:
+            if arg not in known and arg.op == "masked":
+                mask, branch, other = arg.args
+                mask = run(mask)
+                emit = partial(self._emit, branch, position, dict(places), dict(known))
+                known[arg] = ops.masked(mask, emit, other)
+            elif arg not in known:
                 kwargs = {name: run(operand) for name, operand in arg.kwargs.items()}
                 known[arg] = getattr(ops, arg.op)(*map(run, arg.args), **kwargs)
             return known[arg]
@@ -223,7 +233,12 @@ class Hoister(DefaultHandler):
 
 def _frontier(roots: Sequence[_Step], stays: set[sympy.Symbol]) -> list[_Step]:
     """The per-entry steps that are used by those which vary along the axes that stay."""
-    seen = reached(roots, lambda step: step.inputs if step.axes & stays else ())
+
+    def operands(step: _Step) -> Sequence[_Step]:
+        unmasked = step.inputs[:1] if step.op == "masked" else step.inputs
+        return unmasked if step.axes & stays else ()
+
+    seen = reached(roots, operands)
     return [step for step in seen if _ENTRY in step.axes and not step.axes & stays]
 
 

@@ -28,6 +28,7 @@ class ScatterProblem:
     sums_in_stages: bool = False
     is_sorted: bool = False
     gathers: bool = False  # The messages come from a table that is smaller than they are.
+    streams: int = 0  # stored tensors of the messages' size, from which they are computed
     in_softmax: bool = False
     batches: int = 1  # Rows and entries fall into so many equal parts that have nothing in common.
 
@@ -74,6 +75,7 @@ def problem_of(site: ScatterSite) -> ScatterProblem:
         sums_in_stages=site.sums_in_stages,
         is_sorted=site.is_sorted,
         gathers=site.gathers,
+        streams=site.streams,
         in_softmax=site.in_softmax,
         batches=max(numel_hint(site.shape[axis] for axis in site.batch_axes), 1),
     )

@@ -45,9 +45,9 @@ def segment_tiles(
 def sddmm_tiles(
     entries: int, heads: int, width: int, itemsize: int, gpu: Gpu, settings: Settings
 ) -> list[Config]:
-    """There are none where stock's reduction does as well: with one head, or small tables."""
+    """There are none where stock's reduction does as well, as on small tables."""
     is_large = settings.takes_all or entries * heads * width >= gpu.costs.sddmm_elements
-    if not is_large or heads < 2 or width * itemsize not in _SDDMM_HEAD_BYTES:
+    if not is_large or width * itemsize not in _SDDMM_HEAD_BYTES:
         return []
     tiles = [_row_tile(width, itemsize, *shape) for shape in _SDDMM_TILES]
     return candidates(tiles, not settings.deterministic)

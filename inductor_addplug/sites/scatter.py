@@ -58,6 +58,7 @@ class ScatterSite:
     is_uniform: bool = False  # Every entry has the same finite value.
     is_sorted: bool = False  # The graph shows that the entries' rows never fall.
     gathers: bool = False  # The source gathers each row of a table several times.
+    streams: int = 0  # The source reads so many stored tensors that are as large as itself.
     in_softmax: bool = False  # It shares one pass with the other scatters of an edge softmax.
     unchecked: SizePairs = ()  # These must be equal, but no guard says so.
 

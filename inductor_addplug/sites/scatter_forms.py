@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..graph.laziness import fused_gathers, is_expanding
+from ..graph.laziness import fused_gathers, is_expanding, stored_operands
 from ..graph.nodes import (
     DTYPES,
     FLOAT_DTYPES,
@@ -66,6 +66,7 @@ def _reader(read_form: Callable[[Node, Arguments], Read]) -> Callable[[Node], Re
             include_self=given.get("include_self", True),
             is_uniform=number is not None and math.isfinite(number),
             gathers=_gathers_rows(site),
+            streams=len(stored_operands(site.source)) if isinstance(site.source, Node) else 0,
             is_sorted=site.is_flat and is_sorted(site.indices[0].node, not site.wraps),
         )
 

@@ -1,9 +1,10 @@
 """SDDMM: for each entry and head, a dot product of rows that a scatter gathers too.
 
-It is the gradient of attention weights.
+It is a score of attention, or the gradient of its weight.
 """
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -43,7 +44,8 @@ def claim_sddmms(gathers: Iterable[Node], gpu: Gpu, settings: Settings) -> list[
     claimed = []
     for node in dict.fromkeys(_sums_of(gathers)):
         terms = value(node.args[0])
-        entries, heads, width = terms.shape
+        entries, *between, width = terms.shape
+        heads = math.prod(between)
         is_float = terms.dtype in FLOAT_DTYPES and value(node).dtype in FLOAT_DTYPES
         if is_float and isinstance(heads, int) and isinstance(width, int) and not obstacle(node):
             shape = size_hint(entries), heads, width
@@ -54,11 +56,12 @@ def claim_sddmms(gathers: Iterable[Node], gpu: Gpu, settings: Settings) -> list[
 
 
 def _sums_of(gathers: Iterable[Node]) -> Iterator[Node]:
-    """Sums along the last of three axes, into which the gathers fuse."""
+    """Sums along the last of two or three axes, into which the gathers fuse."""
     for source in reached(gathers, lambda node: filter(fuses, node.users)):
         for node in source.users:
-            is_sum = node.target is torch.ops.aten.sum.dim_IntList and value(source).ndim == 3
-            if is_sum and arguments(node)["dim"] in ([2], [-1]):
+            rank = value(source).ndim
+            is_sum = node.target is torch.ops.aten.sum.dim_IntList and rank in (2, 3)
+            if is_sum and arguments(node)["dim"] in ([rank - 1], [-1]):
                 yield node
 
 
@@ -66,14 +69,15 @@ def _lower(
     node: Node, source: Node, tiles: list[Config], hoisters: Hoisters, lowered: Lowered
 ) -> ir.TensorBox:
     terms, result = lowered(source), value(node)
-    (entries, count, width), device = terms.get_size(), result.device
+    (entries, *between, width), device = terms.get_size(), result.device
+    count = math.prod(between)
     read, dtype = reader(terms), accumulator_type(result.dtype)
 
     def term(entry: Expr, head: Expr, within: Expr) -> list[Any]:
-        return [ops.to_dtype(read(entry, head, within), dtype)]
+        return [ops.to_dtype(read(entry, *[head][: len(between)], within), dtype)]
 
     hoister = hoisters.setdefault(V.graph, defaultdict(Hoister))[entries, context_of(node)]
-    hoisted = hoister.hoist(term, terms.get_size(), device)
+    hoisted = hoister.hoist(term, [entries, count, width], device)
     load = (lambda entry, *column: hoisted(entry, None, *column)) if hoisted else term
     launch = Launch(
         "sddmm",
@@ -86,7 +90,7 @@ def _lower(
     )
     total = by_row(emit(launch, device)[0], entries)
     return pointwise(
-        lambda entry, head, *_: ops.to_dtype(total(head, entry), result.dtype),
+        lambda entry, head=0, *_: ops.to_dtype(total(head, entry), result.dtype),
         ir.convert_shape_to_inductor(result.shape),
         result.dtype,
         device,

@@ -11,6 +11,7 @@ from torch._inductor.utils import upcast_compute_type
 from torch._inductor.virtualized import V, ops
 
 from ... import monoids
+from ...hardware.targets import VECTOR_BYTES
 from ...hardware.tiles import Config
 from ...inductor.arithmetic import monoid_functions
 from ...inductor.buffers import LaunchBuffer, stored
@@ -103,8 +104,10 @@ def run_pass(
         *dtypes,
         points=product(extents),
     )
-    shape = size_hint(heads.width), _narrowest_itemsize(message, first)
-    tiles = segment_tiles(*shape, gathers, plan.tune, work.sums_over_heads)
+    itemsize = _narrowest_itemsize(message, first)
+    tiles = segment_tiles(
+        size_hint(heads.width), itemsize, gathers, plan.tune, work.sums_over_heads
+    )
     pieces = hubs.capacity if hubs else 0
 
     def grid(tile: Config) -> Expr:
@@ -137,14 +140,17 @@ def run_pass(
         outputs.append(name if is_narrow else "consumed")
     if hubs:
         sizes |= {"PIECE": PIECE, "FAN_IN": FAN_IN, "at_arrivals": hubs.counters.at_arrivals}
+        sizes["VECTOR"] = VECTOR_BYTES // itemsize
         producers |= {
             "piece_count": by_item(hubs.piece_count),
             "hub_count_of": by_item(hubs.hub_count),
             "nth_of": by_item(hubs.nth),
         }
         updates["workspace"] = Pointer(hubs.counters.tensor, starts_zeroed=True)
-        for number, dtype in enumerate(dtypes):
-            arrays[f"partials{number}"] = dense_layout(device, dtype, [pieces * width + 1])
+        most_blocks = heads.tile_count(1, min(tiles, key=lambda tile: tile["COLUMNS"]))
+        for number, (dtype, is_narrow) in enumerate(zip(dtypes, work.narrow_state, strict=True)):
+            size = most_blocks * sizes["VECTOR"] if is_narrow else width
+            arrays[f"partials{number}"] = dense_layout(device, dtype, [pieces * size + 1])
     launch = Launch(
         "sorted_segments",
         configs=lambda _: tiles,

@@ -100,7 +100,7 @@ def _lower(
         of_row=of_row,
         row_types=[*(t.dtype for t in targets), *(value(leaf.node).dtype for leaf in row_leaves)],
         finish=finish,
-        hoists_by_head=False,
+        hoists_by_head=False,  # A launch to store them in order costs more than it saves.
         sums_over_heads=holds_sum(softmax.score),
     )
     return run_pass(work, plan, shared.read(lowered))
