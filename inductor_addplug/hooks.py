@@ -18,9 +18,9 @@ from .passes.cumprod_gradient import differentiate_by_scan
 from .passes.extremes import store_compared_operands
 from .passes.function_scan_gradient import differentiate_by_adjoints
 from .passes.rematerialize import recompute_gathers, recompute_weights
+from .passes.softmax import find_softmaxes, with_orderings
 from .report import Refusal
 from .settings import FAMILIES, Settings, with_torch_modes
-from .sites.softmax import find_softmaxes, with_orderings
 from .workarounds import partitioner
 from .workarounds.alpha import fold_alpha
 from .workarounds.constant_cumsum import endangered_cumsums

@@ -67,6 +67,10 @@ def pooling(x, y, src, dst):
 FORMS = [additive, dot, gatv2, channels, pooling]
 
 
+def slow(fn):
+    return pytest.param(fn, marks=pytest.mark.slow)
+
+
 def graph(nodes=NODES, edges=EDGES, heads=2, width=8, dtype=torch.float32):
     """The last row has no edges."""
     tables = [rand(nodes, heads, width, dtype=dtype) for _ in range(2)]
@@ -87,7 +91,7 @@ def test_each_form_takes_one_pass(fn):
     assert "sddmm" not in run.templates and f"({EDGES}, 2" not in run.code
 
 
-@pytest.mark.parametrize("fn", FORMS)
+@pytest.mark.parametrize("fn", [slow(additive), slow(dot), gatv2, channels, slow(pooling)])
 def test_gradients_need_nothing_of_the_size_of_the_messages(fn):
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(
@@ -105,7 +109,7 @@ def test_other_types(fn, dtype):
     assert fused(fn, *graph(width=16, dtype=dtype))[1] == 3
 
 
-@pytest.mark.parametrize("fn", [gatv2, channels])
+@pytest.mark.parametrize("fn", [slow(gatv2), channels])
 def test_one_graph_serves_all_sizes(fn):
     compiled = plugged(fn, dynamic=True)
     run = compare(compiled, fn, graph(heads=3), slack=4)
@@ -190,7 +194,7 @@ def test_heads_may_come_first():
 NEAR_MISSES = {
     "another score": (lambda s, m, v, src, dst: v * (2 * s - m[dst]).exp(), 0),
     "another index": (lambda s, m, v, src, dst: v * (s - m[src]).exp(), 0),
-    "another head": (lambda s, m, v, src, dst: v * (s - m.T.flip(0).T[dst]).exp(), 0),
+    "another head": (lambda s, m, v, src, dst: v * (s - m.flip(-1)[dst]).exp(), 0),
     "crossed axes": (lambda s, m, v, src, dst: v * (s.mT - m[dst]).exp(), 0),
     "a negative sharpness": (lambda s, m, v, src, dst: v * (m[dst] - s).exp(), 0),
     "a divisor": (lambda s, m, v, src, dst: v / (s - m[dst]).exp(), 0),

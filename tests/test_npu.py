@@ -357,7 +357,9 @@ def test_a_cached_graph_needs_nothing_from_its_compilation(launches):
 def test_random_programs(launches):
     """`ADDPLUG_TARGET=ascend-a2 python tests/hunt.py` runs as many as one likes."""
     programs = (program for program in map(sample, range(99)) if program.dtype in TAKEN)
-    small = (p for p in programs if all(arg.numel() < 500 for arg in p.arguments(0)))
+    small = (
+        p for p in programs if all(torch.as_tensor(arg).numel() < 500 for arg in p.arguments(0))
+    )
     for program in itertools.islice(small, 5):
         print(program.source, program, sep="\n")
         verify(program, **ASCEND)

@@ -53,8 +53,8 @@ def test_rows_of_every_length_round_a_piece_and_a_group(sort, mode):
     index = shuffled(lengths)
     args = rand(len(lengths), 5).double(), index, rand(len(index), 5).double()
     run = check(fn, *args, runs=sort, options=SEGMENTS)
-    assert run.templates == [sort, "sorted_segments", "sorted_segments"]
-    assert len(run.kernels) == 4
+    assert run.templates == [sort, "sorted_segments"]
+    assert len(run.kernels) == 3
 
 
 def test_a_hub_climbs_three_levels():

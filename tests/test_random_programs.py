@@ -30,9 +30,9 @@ def misprint(template, right, wrong):
 
 # Each fault, and a program that it breaks.
 FAULTS = {
-    "a_step_past_the_end": (lambda: misprint("_tiles.jinja", "p < length", "p <= length"), 8),
-    "a_run_added_twice": (lambda: misprint("atomic_rows.py.jinja", "live &= ends", "pass"), 8),
-    "tuning_without_copies": (lambda: patch.object(KernelWriter, "_arguments", lambda *_: []), 81),
+    "a_step_past_the_end": (lambda: misprint("_tiles.jinja", "p < length", "p <= length"), 38),
+    "a_run_added_twice": (lambda: misprint("atomic_rows.py.jinja", "live &= ends", "pass"), 51),
+    "tuning_without_copies": (lambda: patch.object(KernelWriter, "_arguments", lambda *_: []), 292),
 }
 
 

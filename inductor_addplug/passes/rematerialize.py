@@ -27,7 +27,7 @@ from ..graph.nodes import (
 )
 from ..graph.shapes import size_hint
 from ..hardware.targets import SECTOR_BYTES
-from ..sites.softmax import EdgeSoftmax
+from .softmax import EdgeSoftmax
 
 aten = torch.ops.aten
 

@@ -19,9 +19,9 @@ from ..inductor.launch import freeze_reads
 from ..inductor.retarget import Lowered, retarget
 from ..inductor.sizes import index_type
 from ..passes.inplace import may_overwrite_base
+from ..passes.softmax import find_softmaxes, with_dot_products, with_orderings
 from ..settings import Settings
 from ..sites.scatter import ScatterSite, by_destinations
-from ..sites.softmax import find_softmaxes, with_dot_products, with_orderings
 from .bag_gradient import gradient_tensors
 from .lazy_messages import keep_lazy, lazy_messages
 from .operands import Operands, Tensors

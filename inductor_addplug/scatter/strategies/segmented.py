@@ -63,15 +63,19 @@ def sum_segments(
         return [part for one in sums for part in one.reduction.lift(one.message(entry, column))]
 
     def finish(total: State, count: Any, bases: Sequence[Any]) -> list[Any]:
-        parts = zip(sums, total, bases, strict=True)
-        return [one.reduction.finish([own], count, base) for one, own, base in parts]
+        parts = iter(total)
+        return [
+            one.reduction.finish([next(parts) for _ in one.reduction.monoid.dtypes], count, base)
+            for one, base in zip(sums, bases, strict=True)
+        ]
 
+    monoid = monoids.side_by_side([one.reduction.monoid for one in sums])
     work = Pass(
         targets=sums,
         are_narrow=[False] * len(sums),
         heads=heads,
-        monoid=monoids.side_by_side([one.reduction.monoid for one in sums]),
-        narrow_state=[False] * len(sums),
+        monoid=monoid,
+        narrow_state=[False] * len(monoid.dtypes),
         message=heads.split(message),
         of_row=heads.split(lambda row, column: [one.base(row, column) for one in sums]),
         row_types=[one.dtype for one in sums],

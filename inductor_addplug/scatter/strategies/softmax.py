@@ -17,8 +17,8 @@ from ...inductor.retarget import Lowered, retarget
 from ...inductor.sizes import Expr, product, unravel
 from ...monoids import State
 from ...passes.siblings import merge_nodes
+from ...passes.softmax import EdgeSoftmax, Factor
 from ...sites.formulas import ENTRY, ROW, Formula, Leaf, column_axes, holds_sum, result_of
-from ...sites.softmax import EdgeSoftmax, Factor
 from ..heads import Heads
 from ..operands import Target
 from ..plan import Segments

@@ -19,9 +19,8 @@ from torch.fx import Node
 from ..graph.nodes import accumulator_type, fuses, in_backward, reached
 from ..graph.shapes import is_empty, is_one, numel_hint, same_sizes
 from ..hardware.targets import SECTOR_BYTES
-from ..passes.siblings import can_delay
 from ..settings import Settings
-from .formulas import (
+from ..sites.formulas import (
     ENTRY,
     ROW,
     Apply,
@@ -33,7 +32,8 @@ from .formulas import (
     result_of,
     source_of,
 )
-from .scatter import ScatterSite, by_destinations
+from ..sites.scatter import ScatterSite, by_destinations
+from .siblings import can_delay
 
 
 class Factor(NamedTuple):
