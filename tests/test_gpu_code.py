@@ -25,6 +25,7 @@ EXPECTED = {
     "graph": (3, "sorted_segments"),
     "dynamic_graph": (3, "sorted_segments"),
     "narrow_graph": (3, "atomic_rows"),
+    "attention": (3, "sorted_segments"),
     "small_scatter": (1, "single_launch"),
     "one_entry": (1, "single_launch"),
     "few_entries_of_bytes": (1, "single_launch"),

@@ -26,6 +26,14 @@ def graph(width, dtype):
     return meta(120_000, width, dtype=dtype), *edges
 
 
+def attention(values, sent, src, dst):
+    score, zeros = sent[src] - sent[dst], torch.zeros_like(sent)
+    top = zeros.scatter_reduce(0, dst[:, None].expand_as(score), score, "amax", include_self=False)
+    weight = (score - top[dst]).exp()
+    weight = weight / zeros.index_add(0, dst, weight)[dst]
+    return torch.zeros_like(values).index_add(0, dst, values[src] * weight[..., None])
+
+
 def recurrence(gate, x):
     return torch.ops.addplug.scan(x, 1, "sum", gate, None, True, False)
 
@@ -50,6 +58,11 @@ CASES = {
     "graph": (propagate, graph(256, torch.float32), False),
     "dynamic_graph": (propagate, graph(128, BF16), True),
     "narrow_graph": (propagate, graph(4, torch.float32), False),
+    "attention": (
+        attention,
+        [meta(120_000, 4, 32), meta(120_000, 4), *graph(1, INDEX)[1:3]],
+        False,
+    ),
     "small_scatter": (
         lambda b, i, r: b.index_add(0, i, r),
         [meta(16, 1024, dtype=BF16), meta(64, dtype=INDEX), meta(64, 1024, dtype=BF16)],

@@ -25,17 +25,23 @@ from ..plan import Segments
 from ..sort.nodes import SharedOrdering
 from .segmented import Pass, run_pass
 
-# It lives only between our pass and our lowering, and so has no kernel of its own.
-torch.library.define("addplug::_edge_softmax", "(Tensor[] inputs) -> Tensor[]")
-
 
 def claim_softmax(softmax: EdgeSoftmax, plan: Segments, shared: SharedOrdering, gpu: Gpu) -> Node:
     """Returns the node that stands for all its scatters."""
-    sources, op = {site.source for site in softmax.sites}, torch.ops.addplug._edge_softmax.default
-    node = merge_nodes(softmax.nodes, op, (softmax.inputs,))
+    sources = {site.source for site in softmax.sites}
+    bases = [(site.base, site.order) for site in softmax.sites]
+    node = merge_nodes(softmax.nodes, _edge_softmax, (softmax.inputs, bases))
     retarget(node, functools.partial(_lower, softmax, plan, shared, gpu), ordering=shared.node)
     building.erase_unused(sources)
     return node
+
+
+def _edge_softmax(inputs: Any, bases: Any) -> list[torch.Tensor]:
+    """The node's fake results, which Inductor may ask for. Only the lowering computes values."""
+    return [
+        torch.empty_permuted(base.shape, order, dtype=base.dtype, device=base.device)
+        for base, order in bases
+    ]
 
 
 def _lower(
