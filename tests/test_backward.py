@@ -119,6 +119,19 @@ def test_a_table_and_its_index_may_change_before_backward(table, entries, inside
     assert "atomic_rows" in Run([], modules[0]).templates
 
 
+def test_an_input_that_is_added_to_gathered_rows_may_change_before_backward():
+    def fn(weight, table, offsets, src, dst):
+        return weight.new_zeros(9).index_add(0, dst, weight * (table.cumsum(0)[src] + offsets))
+
+    weight, table, offsets, src = rand(90).requires_grad_(), rand(9), rand(90), picks(9, 90)
+    want = table.cumsum(0)[src] + offsets
+    with generated_code() as modules:
+        result = plugged(fn)(weight, table, offsets, src, picks(9, 90))
+    offsets.zero_()
+    assert_matches(torch.autograd.grad(result.sum(), weight)[0], want)
+    assert "atomic_rows" in Run([], modules[0]).templates
+
+
 def test_an_index_patched_over_an_expansion():
     def fn(table, index, patch, rows):
         patched = index[:, None].expand(30, 4).select_scatter(patch, 1, 2)

@@ -17,6 +17,7 @@ from ..graph.laziness import (
 from ..graph.nodes import (
     DTYPES,
     GATHERS,
+    fuses,
     in_backward,
     is_alias,
     is_pointwise,
@@ -46,7 +47,7 @@ def recompute_gathers(scatters: Sequence[Node]) -> None:
             is_pointwise(user) or user in scatters or user.target is aten.sum.dim_IntList
             for user in readers(gather)
         )
-        if is_repeated:
+        if is_repeated and not _meets_a_changing_input(gather):
             gather.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
         _protect_operands(gather, copies)
     for base in (viewed(scatter.args[0]) for scatter in scatters):
@@ -88,6 +89,16 @@ def _protect_operands(gather: Node, copies: dict[Node, Node]) -> None:
         else:
             gather.meta["recompute"] = CheckpointPolicy.MUST_SAVE
             return
+
+
+def _meets_a_changing_input(gather: Node) -> bool:
+    """Whether backward reads the rows combined with an input that eager does not save.
+
+    If the rows cost nothing to keep, the partitioner would save that input in place of the result.
+    """
+    derived = reached(filter(fuses, gather.users), lambda node: filter(fuses, node.users))
+    wanted = (node for node in derived if not in_backward(node) and is_read_by_backward(node))
+    return any(map(_may_change, fused_operands(wanted)))
 
 
 def _may_change(node: Node) -> bool:
