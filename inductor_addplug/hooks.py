@@ -18,7 +18,6 @@ from .passes.cumprod_gradient import differentiate_by_scan
 from .passes.extremes import store_compared_operands
 from .passes.function_scan_gradient import differentiate_by_adjoints
 from .passes.rematerialize import recompute_gathers, recompute_weights
-from .passes.softmax import find_softmaxes, with_orderings
 from .report import Refusal
 from .settings import FAMILIES, Settings, with_torch_modes
 from .workarounds import partitioner
@@ -48,12 +47,11 @@ def plan_backward(graph: Graph, settings: Settings) -> None:
     if scatters or scans:
         partitioner.save_before_overwriting(graph)
     if any(map(in_backward, scatters)):
+        settings = with_torch_modes(settings)
         for gpu, sites in _scatter_sites(gpus).items():
-            softmaxes = find_softmaxes(sites, settings)
+            sites, softmaxes = scatter.choose_softmaxes(sites, gpu, settings)
             recompute_weights(softmaxes)
-            scatter.save_orderings(
-                with_orderings(sites, softmaxes), gpu, with_torch_modes(settings)
-            )
+            scatter.save_orderings(sites, gpu, settings)
 
 
 def claim_early(graph: Graph, settings: Settings) -> None:

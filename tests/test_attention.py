@@ -1,6 +1,7 @@
 """Edge softmax and its weighted sums in one pass."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,10 @@ import torch.nn.functional as F
 from support.harness import DEVICE, FORCE, check, compare, picks, pinned, plugged, rand, skewed
 
 from inductor_addplug import report
+from inductor_addplug.hardware.targets import H100
+from inductor_addplug.scatter.plan import repays_one_pass
+from inductor_addplug.scatter.problem import ScatterProblem
+from inductor_addplug.settings import Settings
 
 NODES, EDGES = 9, 150  # One row is a hub.
 
@@ -246,3 +251,15 @@ def test_the_npu_runs_the_same_program():
         compare(plugged(gatv2, options=options), gatv2, graph(), slack=4)
     assert any(site.template for site in found.sites)
     assert not any("edge softmax" in site.reason for site in found.sites)
+
+
+@pytest.mark.parametrize(
+    "edges, width, wanted", [(5000, 1, True), (4e6, 1, False), (4e6, 32, True)]
+)
+def test_one_pass_is_chosen_where_it_saves_launches_or_rows_are_wide(edges, width, wanted):
+    divisor = ScatterProblem(
+        rows=int(edges) // 10, entries=int(edges), width=4, dtype=torch.float32
+    )
+    members = [replace(divisor, combiner="amax", include_self=False), divisor]
+    members += [replace(divisor, width=4 * width)] * (width > 1)
+    assert repays_one_pass(members, members, H100, Settings()) == wanted

@@ -29,6 +29,10 @@ def test_the_first_call_tunes_and_the_second_launches_each_kernel_once(found):
     assert all(first.count(template) > 2 for template in second)
 
 
+def test_a_profiled_call_does_not_tune_again_after_another_graph_took_the_kernels(found):
+    assert templates(found["launchers"]["profiled"]) == templates(found["launchers"]["second"])
+
+
 def test_export_never_runs_a_scatter_on_made_up_indices(found):
     block = found["tuning_block"]
     assert set(templates(block["launched"])) == {"lookback"}

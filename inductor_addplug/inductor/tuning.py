@@ -26,6 +26,8 @@ class Tuner(CachingAutotuner):
         is_watched = profiler._is_profiler_enabled or _len_torch_dispatch_stack()
         if self._settled is not None and not is_watched and not kwargs:
             return self._settled(*args, stream=stream)
+        if self._settled is not None:  # A later graph with the same kernel restores all configs.
+            self.launchers = [self._settled]
         result = super().run(*args, stream=stream, **kwargs)
         is_dumped = self.dump_launch_params or self.dump_launch_tensors
         # Newer releases have a short cut of their own.

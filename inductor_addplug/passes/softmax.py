@@ -117,12 +117,6 @@ def find_softmaxes(sites: Sequence[ScatterSite], settings: Settings) -> list[Edg
     return found
 
 
-def with_orderings(sites: Sequence[ScatterSite], found: Sequence[EdgeSoftmax]) -> list[ScatterSite]:
-    """The sites, of which those in a softmax insist on an ordering."""
-    members = {node for softmax in found for node in softmax.nodes}
-    return [replace(site, in_softmax=site.node in members) for site in sites]
-
-
 def with_dot_products(softmax: EdgeSoftmax, widest_head: int) -> EdgeSoftmax:
     """Opens the sums over a head's columns in the score, where nothing else reads them."""
     site, heads, source = softmax.widest, len(column_axes(softmax.top)), softmax.score

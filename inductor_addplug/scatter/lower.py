@@ -19,7 +19,7 @@ from ..inductor.launch import freeze_reads
 from ..inductor.retarget import Lowered, retarget
 from ..inductor.sizes import index_type
 from ..passes.inplace import may_overwrite_base
-from ..passes.softmax import find_softmaxes, with_dot_products, with_orderings
+from ..passes.softmax import with_dot_products
 from ..settings import Settings
 from ..sites.scatter import ScatterSite, by_destinations
 from .bag_gradient import gradient_tensors
@@ -42,6 +42,7 @@ from .plan import (
 from .problem import problem_of
 from .shared_passes import claim_shared_passes
 from .siblings import claim_siblings
+from .softmaxes import choose_softmaxes
 from .sort.launch import sort
 from .sort.nodes import SharedOrdering, insert_sort, read_sort, sort_index
 from .sort.plan import plan_radix
@@ -58,8 +59,7 @@ from .totals import TOTALS
 
 def claim(sites: Sequence[ScatterSite], gpu: Gpu, settings: Settings) -> None:
     taken = [site for site in sites if not _claim_empty(site)]
-    softmaxes = find_softmaxes(taken, settings)
-    taken = with_orderings(taken, softmaxes)
+    taken, softmaxes = choose_softmaxes(taken, gpu, settings)
     nodes = dict.fromkeys(site.node for site in taken)
     workspaces: dict[Any, Workspace] = {}
     plans: dict[Node, Any] = {}

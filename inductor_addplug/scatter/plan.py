@@ -95,6 +95,23 @@ def plan_scatters(
     ]
 
 
+def repays_one_pass(
+    members: Sequence[ScatterProblem],
+    sharing: Sequence[ScatterProblem],
+    gpu: Gpu,
+    settings: Settings,
+) -> bool:
+    """Whether the members of a softmax gain from an ordering. `sharing` are all of its index."""
+    plans = plan_scatters(sharing, gpu, settings)
+    if settings.takes_all or any(isinstance(plan, Ordered) for plan in plans):
+        return True
+    alone = dict(zip(sharing, plans, strict=True))
+    widest = max(members, key=lambda problem: problem.width)
+    one_pass = _time(widest, _plan_ordered(widest, gpu, settings), gpu, settings)
+    apart = sum(_time(problem, alone[problem], gpu, settings) for problem in members)
+    return estimates.sort(widest, gpu, settings) + one_pass < apart
+
+
 def plan_in_place(
     problem: ScatterProblem, otherwise: ScatterPlan, is_input: bool, gpu: Gpu, settings: Settings
 ) -> Atomics | TouchedRows | None:

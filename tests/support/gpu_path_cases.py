@@ -26,7 +26,10 @@ MODEL = model, [meta(1000, 4), *EDGES, meta(2**21)]
 
 def launchers():
     call = null_driver.load(*MODEL)
-    return {"first": call(), "second": call()}
+    found = {"first": call(), "second": call()}
+    null_driver.load(*MODEL, options={"size_asserts": False})
+    with patch.object(torch.autograd.profiler, "_is_profiler_enabled", True):
+        return found | {"profiled": call()}
 
 
 def both_ends(x, edges, series):

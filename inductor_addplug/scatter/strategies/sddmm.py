@@ -77,7 +77,8 @@ def _lower(
         return [ops.to_dtype(read(entry, *[head][: len(between)], within), dtype)]
 
     hoister = hoisters.setdefault(V.graph, defaultdict(Hoister))[entries, context_of(node)]
-    hoisted = hoister.hoist(term, [entries, count, width], device)
+    # With one head, each index is read only once anyway.
+    hoisted = hoister.hoist(term, [entries, count, width], device, may_launch=count > 1)
     load = (lambda entry, *column: hoisted(entry, None, *column)) if hoisted else term
     launch = Launch(
         "sddmm",
