@@ -5,6 +5,7 @@ Under the plugin the families lower them to templates. Anywhere else these refer
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +62,17 @@ def scan_reference(
     return (result.flip(dim) if reverse else result).to(x.dtype, copy=True)
 
 
+@functools.cache
+def _warn_of_references(device_type: str) -> None:
+    if device_type == "cuda":
+        warnings.warn(
+            "An operator of inductor_addplug.ops is running its plain reference on a GPU, which is "
+            "many times slower than its kernel. To get the kernel in compiled code, pass "
+            "backend='addplug' to torch.compile, or set ADDPLUG=1, and disable no family.",
+            stacklevel=1,
+        )
+
+
 @torch.library.custom_op("addplug::scan", mutates_args=())
 def _scan(
     x: Tensor,
@@ -71,6 +83,7 @@ def _scan(
     reverse: bool,
     lagged: bool,
 ) -> Tensor:
+    _warn_of_references(x.device.type)
     return torch.empty_like(x).copy_(scan_reference(x, dim, combine, gate, starts, reverse, lagged))
 
 
@@ -145,6 +158,7 @@ cumprod = torch.ops.addplug.cumprod.default
 
 
 def _ranks_in_index_order(target: Tensor, index: Tensor) -> Tensor:
+    _warn_of_references(index.device.type)
     if ((index < 0) | (index >= len(target))).any():
         raise IndexError(f"fetch_add: `index` is out of bounds for {len(target)} rows")
     rows, order = index.sort(stable=True)

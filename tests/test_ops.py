@@ -361,3 +361,12 @@ def test_a_scan_function_may_use_an_outside_tensor_of_any_layout():
         return ops.scan(x, 2, lambda a, b: a.maximum(b).minimum(ceiling))
 
     check(fn, rand(3, 4, 9), rand(1, 4, 3).permute(2, 1, 0), runs="row_walk", dynamic=True)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="on a CPU the reference is all there is")
+def test_under_another_backend_the_first_reference_warns():
+    library._warn_of_references.cache_clear()
+    compiled = torch.compile(lambda x: ops.scan(x, 0), backend="aot_eager", fullgraph=True)
+    with pytest.warns(UserWarning, match="backend='addplug'") as caught:
+        compiled(rand(9)), compiled(rand(9))
+    assert sum("plain reference" in str(warning.message) for warning in caught) == 1

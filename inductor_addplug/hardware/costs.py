@@ -90,4 +90,5 @@ class Costs:
     few_lane_bytes_per_sm: int = 32
     some_lane_bytes_per_sm: int = 96
     many_lane_bytes_per_sm: int = 2048
+    summed_states_per_sm: int = 256
     chunk_programs_per_sm: int = 4

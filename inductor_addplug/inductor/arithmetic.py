@@ -1,12 +1,14 @@
-"""Monoids in Inductor's pointwise language, and as helper functions of a template."""
+"""Monoids and formulas in Inductor's pointwise language, and as helper functions of a template."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._inductor.virtualized import ops
 
 from ..monoids import Monoid
+from ..sites.formulas import Formula, Leaf
 from .launch import Function
 
 # A minimax fit of log1p(t) / t on [0, 1], with a relative error under 4e-8.
@@ -26,6 +28,25 @@ class _InductorArithmetic:
 
 
 INDUCTOR = _InductorArithmetic()
+
+
+class Evaluator:
+    """Formulas in Inductor's pointwise language."""
+
+    def __init__(self, load: Callable[[Leaf], Any], dtype: torch.dtype) -> None:
+        self.load, self.dtype = load, dtype
+
+    def __call__(self, formula: Formula) -> Any:
+        if isinstance(formula, Leaf):
+            return ops.to_dtype(self.load(formula), self.dtype)
+        if isinstance(formula, int | float):
+            return ops.constant(formula, self.dtype)
+        operands = list(map(self, formula.operands))
+        if formula.op == "sum":
+            return ops.reduction(self.dtype, self.dtype, "sum", *operands)
+        if formula.op == "where":
+            operands[0] = ops.to_dtype(operands[0], torch.bool)
+        return ops.to_dtype(getattr(ops, formula.op)(*operands), self.dtype)
 
 
 def monoid_functions(monoid: Monoid) -> dict[str, Function]:

@@ -8,7 +8,7 @@ else reads the weights still computes them from the score, the maximum and that 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -101,7 +101,7 @@ def find_softmaxes(sites: Sequence[ScatterSite], settings: Settings) -> list[Edg
         for number, top in enumerate(sharing):
             if top.combiner != "amax" or top.wraps or not (source := source_of(top)):
                 continue
-            softmax = EdgeSoftmax(top, FormulaReader(top, lambda _: False).read(source))
+            softmax = EdgeSoftmax(top, _reader(top, lambda _: False).read(source))
             for site in sharing[number + 1 :]:
                 if site.node in mates or not _fits(softmax, site, settings):
                     continue
@@ -138,8 +138,12 @@ def with_dot_products(softmax: EdgeSoftmax, widest_head: int) -> EdgeSoftmax:
     dots = (node for node in feeding if node.target is torch.ops.aten.sum.dim_IntList)
     above = reached(dots, lambda node: filter(fuses, node.users))
     opened = unread.intersection(feeding, above)
-    score = FormulaReader(site, opened.__contains__, summed=heads).read(source)
+    score = _reader(site, opened.__contains__)._replace(summed=heads).read(source)
     return replace(softmax, score=score)
+
+
+def _reader(site: ScatterSite, opens: Callable[[Node], bool]) -> FormulaReader:
+    return FormulaReader(accumulator_type(site.output.dtype), opens, site)
 
 
 def _is_plain(site: ScatterSite) -> bool:
@@ -177,7 +181,7 @@ def _read_sum(softmax: EdgeSoftmax, site: ScatterSite, later: set[Node]) -> Weig
     if site.base in later or not (source := source_of(site)):
         return None
     own, results = set(softmax.nodes), list(map(result_of, softmax.sites))
-    message = FormulaReader(site, lambda node: node in later and node not in own).read(source)
+    message = _reader(site, lambda node: node in later and node not in own).read(source)
     inner, outer, others = (list[Factor]() for _ in range(3))
     for factor in _factors(message):
         operands = list(leaves(factor.formula))

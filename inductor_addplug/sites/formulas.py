@@ -1,4 +1,4 @@
-"""Pointwise expressions round a scatter, read through views and the gathers by its own index.
+"""Pointwise expressions round a site, read through views and a scatter's gathers of its own rows.
 
 Every axis of a tensor gets a label, so that two spellings of one expression read the same.
 """
@@ -23,7 +23,8 @@ from .scatter import ScatterSite
 aten, prims = torch.ops.aten, torch.ops.prims
 
 ENTRY, ROW = "entry", "row"
-Label = str | int | None  # A number counts the column axes. An axis of size one has none.
+# Round a scatter, a number counts the column axes. An axis of size one has no label.
+Label = str | int | None
 
 _SAME_NAME = (
     *("add", "sub", "mul", "neg", "reciprocal", "abs", "exp", "tanh", "sigmoid", "relu"),
@@ -83,11 +84,10 @@ def source_of(site: ScatterSite) -> Leaf | None:
 
 
 class FormulaReader(NamedTuple):
-    """All its arithmetic has the type in which the site accumulates."""
-
-    site: ScatterSite
+    dtype: torch.dtype  # of all its arithmetic
     opens: Callable[[Node], bool]  # Any other node stays a leaf, for Inductor to compute.
-    summed: int | None = None  # the label of the axis along which sums may be opened
+    site: ScatterSite | None = None
+    summed: int | None = None  # the label of its axis along which sums may be opened
 
     def read(self, leaf: Leaf, depth: int = 0) -> Formula:
         while inner := self._same_values(leaf):
@@ -107,10 +107,10 @@ class FormulaReader(NamedTuple):
         return Apply(op, tuple(read))
 
     def _has_our_type(self, node: Node) -> bool:
-        dtype, ours = value(node).dtype, accumulator_type(self.site.output.dtype)
+        dtype = value(node).dtype
         if dtype == torch.bool:  # It must be a test of floats.
             return all(map(self._is_our_float, node.all_input_nodes))
-        return dtype in FLOAT_DTYPES and accumulator_type(dtype) == ours
+        return dtype in FLOAT_DTYPES and accumulator_type(dtype) == self.dtype
 
     def _is_our_float(self, node: Node) -> bool:
         fake = value(node)
@@ -124,7 +124,8 @@ class FormulaReader(NamedTuple):
     def _terms(self, total: Leaf) -> Any:
         given = arguments(total.node)
         terms = value(given["self"])
-        if self.summed is None or self.summed in total.labels or len(given["dim"] or ()) != 1:
+        is_one_axis = len(given["dim"] or ()) == 1
+        if not self.site or self.summed is None or self.summed in total.labels or not is_one_axis:
             return None
         axis, labels = given["dim"][0] % terms.ndim, list(total.labels)
         labels[axis : axis + given["keepdim"]] = [self.summed]
@@ -156,7 +157,7 @@ class FormulaReader(NamedTuple):
             is_skipped = self.opens(node) or value(node).dtype.itemsize > fake.dtype.itemsize
             if is_skipped and self._is_our_float(node) and self._is_our_float(source):
                 return Leaf(source, labels)
-        elif self.opens(node) and (gather := read_gather(node)):
+        elif self.site and self.opens(node) and (gather := read_gather(node)):
             axis = gather.axis
             if labels[axis] == ENTRY and gather.finds_rows_of(self.site):
                 return Leaf(source, (*labels[:axis], ROW, *labels[axis + 1 :]))

@@ -123,6 +123,11 @@ CASES = [
     case("unsort", fetch(1), lambda: (picks(9, 37), picks(37, 1001), None), deterministic=True),
     case("column_walk", scans(1), lambda: [whole(3, 301, 131)]),
     case("column_walk", scans(0), lambda: [whole(5003, 9)], dynamic=True),
+    case(
+        "summed_walk",
+        lambda x, w: (x.cumsum(1) * w).sum(-1),
+        lambda: (whole(3, 37, 67, 12), whole(37, 1, 12)),
+    ),
     case("row_walk", scans(1), lambda: [whole(37, 2051)]),
     case("lookback", scans(1), lambda: [whole(3, 300_007)]),
 ]

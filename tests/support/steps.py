@@ -209,6 +209,12 @@ SCANS = [
     "(z := torch.complex({x}, {y}), torch.cat([torch.zeros_like(z[{at}:1]), z.cumsum({d})], {d})"
     ")[-1].real * 2",
     "ops.scan({x}.detach(), {d}, lambda a, b: a.maximum(b).minimum({row}.detach()))",
+    # Scans that are summed at once along another axis, or along their own, or are read besides.
+    "({x}.cumsum({d}) * {y}.sign()).sum(-1)",
+    "({x}.cumsum({d}).transpose(0, -1).neg() + {weight}.transpose(0, -1)).sum(0, {switch})",
+    "((c := {x}.cumsum({d})) * {row}.sign()).sum(-1, True) + c[{at}-1:, ..., :1]",
+    "{x}.cumsum({d}) @ {y}.sign().select(-2, 0).unsqueeze(-1)",
+    _summed_states := "(ops.linear_recurrence({y}.sigmoid(), {x}, {d}) * {row}.sign()).sum(-1)",
     _named_product := "torch.cumprod({x}.clamp(-1, 1), axis={d})",
     _product := "{x}.clamp(-1, 1).cumprod({d})",
     _count := "({x} > 0).cumsum({d})",
@@ -266,7 +272,7 @@ IN_PLACE = {*UPDATES, *OVERWRITES}
 # Steps whose results are not integers, and steps that a last bit could send another way.
 ROUNDING = {
     *(_softmax, _bag_mean, _mean, _neighbour_mean, _segment_softmax, _attention),
-    *(_log_sum, _recurrence, _weighted_extreme, _table_extreme, *ATTENTION),
+    *(_log_sum, _summed_states, _recurrence, _weighted_extreme, _table_extreme, *ATTENTION),
     *(_alpha, _named_alpha, _named_other, _scatter_alpha),
 }
 TIE_BREAKING = {

@@ -1,7 +1,7 @@
 """An edge softmax and its weighted sums in one pass over the ordering, by an online softmax."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ from ... import monoids
 from ...graph import building
 from ...graph.nodes import accumulator_type, value
 from ...hardware.targets import Gpu
+from ...inductor.arithmetic import Evaluator
 from ...inductor.buffers import reader
 from ...inductor.retarget import Lowered, retarget
 from ...inductor.sizes import Expr, product, unravel
 from ...monoids import State
 from ...passes.siblings import merge_nodes
 from ...passes.softmax import EdgeSoftmax, Factor
-from ...sites.formulas import ENTRY, ROW, Formula, Leaf, column_axes, holds_sum, result_of
+from ...sites.formulas import ENTRY, ROW, Leaf, column_axes, holds_sum, result_of
 from ..heads import Heads
 from ..operands import Target
 from ..plan import Segments
@@ -70,9 +71,9 @@ def _lower(
         return loaders[leaf.node](*(places[label] for label in leaf.labels))
 
     def message(*point: Expr) -> State:
-        compute = _Evaluator(lambda leaf: load(leaf, *point), dtype)
+        compute = Evaluator(lambda leaf: load(leaf, *point), dtype)
         one = ops.constant(1, dtype)
-        return [compute(softmax.score), *(compute.times(one, s.inner) for s in softmax.sums)]
+        return [compute(softmax.score), *(_times(one, s.inner, compute) for s in softmax.sums)]
 
     def of_row(row: Expr, head: Expr, within: Expr) -> list[Any]:
         places = (head if narrow else heads.column(head, within) for narrow in are_narrow)
@@ -81,7 +82,7 @@ def _lower(
 
     def finish(total: State, count: Any, loaded: Sequence[Any]) -> list[Any]:
         known = dict(zip(row_leaves, loaded[len(targets) :], strict=True))
-        compute, (highest, *sums) = _Evaluator(known.__getitem__, dtype), total
+        compute, (highest, *sums) = Evaluator(known.__getitem__, dtype), total
         has_entries, top = ops.gt(count, ops.constant(0, torch.int64)), targets[0]
         maximum = top.reduction.finish(top.reduction.lift(highest), count, loaded[0])
         maximum = ops.where(has_entries, maximum, loaded[0])  # A score of -inf is no empty row.
@@ -90,7 +91,7 @@ def _lower(
         finished = [maximum]
         for number, (one, own) in enumerate(zip(softmax.sums, sums, strict=True), 1):
             gap = ops.mul(ops.sub(highest, compute(one.shift)), compute(sharpness))
-            own = compute.times(ops.mul(own, ops.exp(gap)), one.outer)
+            own = _times(ops.mul(own, ops.exp(gap)), one.outer, compute)
             own = ops.where(has_entries, own, compute(0.0))
             finished.append(targets[number].reduction.finish([own], count, loaded[number]))
             known[results[number]] = finished[-1]
@@ -112,25 +113,7 @@ def _lower(
     return run_pass(work, plan, shared.read(lowered))
 
 
-class _Evaluator:
-    """Formulas in Inductor's pointwise language."""
-
-    def __init__(self, load: Callable[[Leaf], Any], dtype: torch.dtype) -> None:
-        self.load, self.dtype = load, dtype
-
-    def __call__(self, formula: Formula) -> Any:
-        if isinstance(formula, Leaf):
-            return ops.to_dtype(self.load(formula), self.dtype)
-        if isinstance(formula, int | float):
-            return ops.constant(formula, self.dtype)
-        operands = list(map(self, formula.operands))
-        if formula.op == "sum":
-            return ops.reduction(self.dtype, self.dtype, "sum", *operands)
-        if formula.op == "where":
-            operands[0] = ops.to_dtype(operands[0], torch.bool)
-        return ops.to_dtype(getattr(ops, formula.op)(*operands), self.dtype)
-
-    def times(self, total: Any, factors: Sequence[Factor]) -> Any:
-        for formula, divides in factors:
-            total = (ops.truediv if divides else ops.mul)(total, self(formula))
-        return total
+def _times(total: Any, factors: Sequence[Factor], compute: Evaluator) -> Any:
+    for formula, divides in factors:
+        total = (ops.truediv if divides else ops.mul)(total, compute(formula))
+    return total

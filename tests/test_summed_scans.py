@@ -1,0 +1,89 @@
+"""Scans whose states are summed along a short axis, and never stored."""
+
+import pytest
+import torch
+from support.bounds import checked_accesses
+from support.harness import check, compare, plugged, rand
+
+from inductor_addplug import ops
+
+SCANS = {
+    "recurrence": lambda gate, x: ops.linear_recurrence(gate, x, 1),
+    "function": lambda gate, x: ops.scan(
+        (gate, x), 1, lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1])
+    )[1],
+    "cumsum": lambda gate, x: (gate * x).cumsum(1),
+}
+
+
+def selective(scan):
+    def fn(x, step, rate, write, read):
+        gate = (step.abs()[..., None] * -rate.abs()).exp()
+        states = scan(gate, x[..., None] * write[:, :, None])
+        return (states * read[:, :, None]).sum(-1) + x
+
+    return fn
+
+
+def layer(batch=2, steps=21, width=3, states=16, dtype=torch.float32):
+    rows, columns = (batch, steps, width), (batch, steps, states)
+    return [rand(*shape, dtype=dtype) for shape in (rows, rows, (width, states), columns, columns)]
+
+
+@pytest.mark.parametrize("name, states", [("recurrence", 16), ("function", 5), ("cumsum", 40)])
+def test_a_selective_scan_is_one_launch(name, states):
+    with checked_accesses():
+        run = check(selective(SCANS[name]), *layer(states=states), runs="summed_walk", slack=4)
+    assert len(run.kernels) == 1 and f"(2, 21, 3, {states})" not in run.code
+
+
+def test_half_precision_accumulates_in_float32():
+    check(selective(SCANS["recurrence"]), *layer(dtype=torch.bfloat16), runs="summed_walk", slack=2)
+
+
+def test_one_graph_serves_every_length():
+    fn = selective(SCANS["recurrence"])
+    compiled, args = plugged(fn), layer()
+    check(fn, *args, runs="summed_walk", slack=4)
+    assert "summed_walk" in compare(compiled, fn, layer(steps=35), slack=4).templates
+    assert not compare(compiled, fn, layer(steps=2), slack=4).code
+
+
+def test_time_may_be_the_fastest_axis_and_the_sum_any_other():
+    def fn(x, weight):
+        return (x.cumsum(2).transpose(0, 1).tanh() * weight).sum(1, keepdim=True)
+
+    check(fn, rand(4, 3, 19), rand(4, 19), runs="summed_walk", slack=4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_product_with_vectors_is_such_a_sum(dtype):
+    def fn(gate, x, read):
+        states = ops.linear_recurrence(gate.float().sigmoid(), x.float(), 2)
+        return states.transpose(1, 2).to(read.dtype) @ read.unsqueeze(-1)
+
+    def by_float64(gate, x, read):
+        return ops.linear_recurrence(gate.sigmoid(), x, 2).transpose(1, 2) @ read.unsqueeze(-1)
+
+    args = [rand(*shape, dtype=dtype) for shape in ((2, 3, 19, 8), (2, 3, 19, 8), (2, 19, 8))]
+    run = compare(plugged(fn), by_float64, args, slack=4)
+    assert "summed_walk" in run.templates and "bmm(" not in run.code
+
+
+NEAR_MISSES = {
+    "the states are returned": lambda h, w: ((h * w).sum(2), h),
+    "the steps are summed": lambda h, w: (h * w).sum(0),
+    "the states are read in two layouts": lambda h, w: (h * h.mT).sum(2),
+    "the states are repeated": lambda h, w: (h[..., None] * w[0]).sum(2),
+    "the states are shifted": lambda h, w: (h[1:] * w[1:]).sum(2),
+    "the product is by a matrix": lambda h, w: h @ w,
+    "two axes are summed": lambda h, w: (h * w).sum((1, 2)),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses(name):
+    def fn(x, weight):
+        return NEAR_MISSES[name](x.cumsum(0), weight)
+
+    check(fn, rand(19, 4, 4), rand(19, 4, 4), runs="column_walk", slack=4)
