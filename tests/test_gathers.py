@@ -140,3 +140,12 @@ def test_a_lazy_concatenation_is_read_only_where_each_part_lies(along):
     args = rand(9, 16), picks(9, 150), picks(9, 150), rand(150, 16), rand(154, 13)
     with checked_accesses():
         check(fn, *args, runs="sorted_segments", options=pinned("Segments"), slack=4)
+
+
+def test_a_value_may_be_read_both_inside_and_outside_a_branch():
+    def fn(x, src, dst, weight):
+        spread = weight[:, None].expand(-1, 13)
+        return x.index_add(0, dst, x[src] * weight[:, None] + F.pad(spread, (0, 3)))
+
+    args = rand(9, 16), picks(9, 150), picks(9, 150), rand(150)
+    check(fn, *args, runs="sorted_segments", options=pinned("Segments"), slack=4)

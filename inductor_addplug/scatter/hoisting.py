@@ -221,7 +221,9 @@ class Hoister(DefaultHandler):
             if arg not in known and arg.op == "masked":
                 mask, branch, other = arg.args
                 mask = run(mask)
-                emit = partial(self._emit, branch, position, dict(places), dict(known))
+                # A branch is traced on its own, and sees no outer value but the indices.
+                indices = {step: at for step, at in known.items() if step.op == "indirect_indexing"}
+                emit = partial(self._emit, branch, position, dict(places), indices)
                 known[arg] = ops.masked(mask, emit, other)
             elif arg not in known:
                 kwargs = {name: run(operand) for name, operand in arg.kwargs.items()}
