@@ -123,6 +123,17 @@ def test_one_graph_serves_all_sizes(fn):
         assert not compare(compiled, fn, graph(*sizes), slack=4).code
 
 
+@pytest.mark.parametrize("returns_maximum", [False, True])
+def test_the_highest_score_has_a_weight_of_one_in_half_precision(returns_maximum):
+    def fn(x, dst):
+        score = (x * x).sum(-1, keepdim=True)
+        top = maximum(score, dst, NODES)
+        return total(x * (score - top[dst]).exp(), dst, NODES), top if returns_maximum else dst
+
+    x, dst = 3 * rand(NODES, 2, 16, dtype=torch.bfloat16), torch.arange(NODES, device=DEVICE)
+    assert fused(fn, x, dst, slack=1)[1] == 2
+
+
 def test_a_deterministic_softmax_takes_a_stable_ordering(deterministic):
     run, scatters = fused(dot, *graph(edges=1200))
     assert scatters == 3 and "counting_sort" not in run.templates

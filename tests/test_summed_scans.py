@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.bounds import checked_accesses
-from support.harness import check, compare, plugged, rand
+from support.harness import FORCE, check, compare, plugged, rand
 
 from inductor_addplug import ops
 
@@ -66,7 +66,7 @@ def test_a_product_with_vectors_is_such_a_sum(dtype):
         return ops.linear_recurrence(gate.sigmoid(), x, 2).transpose(1, 2) @ read.unsqueeze(-1)
 
     args = [rand(*shape, dtype=dtype) for shape in ((2, 3, 19, 8), (2, 3, 19, 8), (2, 19, 8))]
-    run = compare(plugged(fn), by_float64, args, slack=4)
+    run = compare(plugged(fn, options=FORCE | {"shape_padding": False}), by_float64, args, slack=4)
     assert "summed_walk" in run.templates and "bmm(" not in run.code
 
 

@@ -70,10 +70,17 @@ def _lower(
         places: dict[Any, Expr] = {ENTRY: item, ROW: item, None: 0} | dict(enumerate(columns))
         return loaders[leaf.node](*(places[label] for label in leaf.labels))
 
+    def as_stored(number: Any) -> Any:
+        """Whoever else computes the weights reads the maximum and a dot product after rounding."""
+        if not softmax.top.node.users:
+            return number
+        return ops.to_dtype(number, softmax.top.output.dtype, dtype, use_compute_types=False)
+
     def message(*point: Expr) -> State:
         compute = Evaluator(lambda leaf: load(leaf, *point), dtype)
-        one = ops.constant(1, dtype)
-        return [compute(softmax.score), *(_times(one, s.inner, compute) for s in softmax.sums)]
+        score, one = compute(softmax.score), ops.constant(1, dtype)
+        score = ops.to_dtype(as_stored(score), dtype) if holds_sum(softmax.score) else score
+        return [score, *(_times(one, s.inner, compute) for s in softmax.sums)]
 
     def of_row(row: Expr, head: Expr, within: Expr) -> list[Any]:
         places = (head if narrow else heads.column(head, within) for narrow in are_narrow)
@@ -86,8 +93,7 @@ def _lower(
         has_entries, top = ops.gt(count, ops.constant(0, torch.int64)), targets[0]
         maximum = top.reduction.finish(top.reduction.lift(highest), count, loaded[0])
         maximum = ops.where(has_entries, maximum, loaded[0])  # A score of -inf is no empty row.
-        # Other readers of the weights subtract the maximum as it is stored, so the sums do too.
-        known[results[0]] = ops.to_dtype(maximum, top.dtype, dtype, use_compute_types=False)
+        known[results[0]] = as_stored(maximum)
         finished = [maximum]
         for number, (one, own) in enumerate(zip(softmax.sums, sums, strict=True), 1):
             gap = ops.mul(ops.sub(highest, compute(one.shift)), compute(sharpness))
