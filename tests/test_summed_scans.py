@@ -1,11 +1,17 @@
 """Scans whose states are summed along a short axis, and never stored."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support.bounds import checked_accesses
 from support.harness import FORCE, check, compare, plugged, rand
 
 from inductor_addplug import ops
+from inductor_addplug.hardware.targets import H100
+from inductor_addplug.scan.plan import summed_tiles
+from inductor_addplug.scan.problem import ScanProblem
+from inductor_addplug.settings import Settings
 
 SCANS = {
     "recurrence": lambda gate, x: ops.linear_recurrence(gate, x, 1),
@@ -68,6 +74,15 @@ def test_a_product_with_vectors_is_such_a_sum(dtype):
     args = [rand(*shape, dtype=dtype) for shape in ((2, 3, 19, 8), (2, 3, 19, 8), (2, 19, 8))]
     run = compare(plugged(fn, options=FORCE | {"shape_padding": False}), by_float64, args, slack=4)
     assert "summed_walk" in run.templates and "bmm(" not in run.code
+
+
+@pytest.mark.parametrize(
+    "changes, is_taken",
+    [({}, True), ({"inner": 1024}, False), ({"length": 4}, False), ({"innermost": 512}, False)],
+)
+def test_only_many_long_lanes_with_their_states_side_by_side_are_taken(changes, is_taken):
+    problem = ScanProblem(outer=4, length=512, inner=16 * 1024, itemsize=4, innermost=16)
+    assert bool(summed_tiles(replace(problem, **changes), 16, H100, Settings())) == is_taken
 
 
 NEAR_MISSES = {

@@ -102,15 +102,15 @@ def find_softmaxes(sites: Sequence[ScatterSite], settings: Settings) -> list[Edg
             if top.combiner != "amax" or top.wraps or not (source := source_of(top)):
                 continue
             softmax = EdgeSoftmax(top, _reader(top, lambda _: False).read(source))
+            later = derived([top.node])
             for site in sharing[number + 1 :]:
                 if site.node in mates or not _fits(softmax, site, settings):
                     continue
-                later = derived(softmax.nodes)
                 weighted = _read_sum(softmax, site, later)
                 longer = weighted and replace(softmax, sums=(*softmax.sums, weighted))
                 is_acyclic = longer and not (later | derived([site.node])) & set(longer.inputs)
                 if longer and is_acyclic and can_delay(top.node, site.node, later):
-                    softmax = longer
+                    softmax, later = longer, derived(longer.nodes)
             if softmax.sums:
                 mates |= dict.fromkeys(softmax.nodes, softmax.nodes)
                 found.append(softmax)

@@ -14,6 +14,7 @@ _MOST_CHUNKS = 512
 _WINDOW = 128  # So many tiles look back to the same prefix. It beat 32 and 512 on an H200.
 _ROW_TILE_WORDS = 8192  # With four warps, that is 64 registers of state for each thread.
 _STRIP_WORDS = 96  # A thread of a column tile holds at most so many registers of state.
+SUMMED_DEPTH = 16  # A scan whose states are summed loads so many steps at once.
 _MOST_SLOTS = 64  # The states of a lane that is summed lie in two warps at most.
 _SHORT_ROW = 1024  # One tile holds such a row whole.
 
@@ -54,9 +55,10 @@ def plan_scan(problem: ScanProblem, gpu: Gpu, settings: Settings) -> ScanPlan | 
 
 
 def summed_tiles(problem: ScanProblem, slots: int, gpu: Gpu, settings: Settings) -> list[Config]:
-    """There are none where too few states would walk the steps to keep the card busy."""
+    """There are none unless enough states lie side by side to keep the card busy, for long."""
     is_busy = problem.lanes >= gpu.costs.summed_states_per_sm * gpu.sm_count
-    if slots > _MOST_SLOTS or not (is_busy or settings.takes_all):
+    gains = is_busy and problem.length >= SUMMED_DEPTH and problem.innermost == slots
+    if slots > _MOST_SLOTS or not (gains or settings.takes_all):
         return []
     # More states in a thread share their loads and sums, and fewer give more threads.
     tiles = [{"LANES": each * 2 * WARP // ceil_pow2(slots), "num_warps": 2} for each in (2, 1, 4)]

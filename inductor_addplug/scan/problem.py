@@ -21,6 +21,7 @@ class ScanProblem:
     lanes_contiguous: bool = False  # Some input has stride 1 across lanes.
     order_sensitive: bool = True  # The result depends on how the steps are grouped.
     beside_reduction: bool = False  # Stock could run it in one kernel with a reduction.
+    innermost: int = 1  # the size of the fastest axis of `inner`
 
     @property
     def lanes(self) -> int:
@@ -44,6 +45,7 @@ def problem_of(sites: Sequence[ScanSite]) -> ScanProblem:
         length=size_hint(shape[axis]),
         inner=numel_hint(shape[a] for a in order[place + 1 :]),
         itemsize=max(dtype.itemsize for dtype in dtypes),
+        innermost=numel_hint(shape[a] for a in long_axes[-1:] if a != axis),
         words=sum(accumulator_type(dtype).itemsize // 4 for dtype in dtypes)
         + sum(site.helper_count for site in sites),
         steps_contiguous=axis in fastest,

@@ -20,9 +20,8 @@ from ..inductor.sizes import Expr, ceil_div, product, unravel
 from ..passes.siblings import merge_nodes
 from ..sites.formulas import Label
 from ..sites.summed_scans import SummedScan
+from .plan import SUMMED_DEPTH
 from .states import state_of
-
-_DEPTH = 16
 
 
 def claim_summed_scan(summed: SummedScan, tiles: list[Config]) -> None:
@@ -79,8 +78,8 @@ def _lower(
             "dtypes": monoid.dtypes,
             "operand_count": len(operands),
             "sum_type": dtype,
-            "depth": _DEPTH,
-            "group": min(slots, _DEPTH),
+            "depth": SUMMED_DEPTH,
+            "group": min(slots, SUMMED_DEPTH),
             "fixed_length": length.is_number,
         },
         producers={"values": Producer(load, [*extents, summed.slots], *dtypes)},

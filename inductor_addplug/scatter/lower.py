@@ -19,7 +19,6 @@ from ..inductor.launch import freeze_reads
 from ..inductor.retarget import Lowered, retarget
 from ..inductor.sizes import index_type
 from ..passes.inplace import may_overwrite_base
-from ..passes.softmax import with_dot_products
 from ..settings import Settings
 from ..sites.scatter import ScatterSite, by_destinations
 from .bag_gradient import gradient_tensors
@@ -51,9 +50,7 @@ from .sort.workspace import Workspace, reserve
 from .strategies import atomic, fetch_add, segmented
 from .strategies.sddmm import claim_sddmms
 from .strategies.single_launch import sum_in_one_launch
-from .strategies.softmax import claim_softmax
 from .tables import store_costly_tables
-from .tiling import MOST_COLUMNS
 from .totals import TOTALS
 
 
@@ -74,22 +71,8 @@ def claim(sites: Sequence[ScatterSite], gpu: Gpu, settings: Settings) -> None:
             if not site.in_softmax and may_overwrite_base(site.node, nodes):
                 in_place[site.node] = _plan_in_place(site, plan, gpu, settings)
 
-    # The node whose launch completes each site that shares a pass.
-    hosts: dict[Node, Node] = {}
-    for softmax in softmaxes:
-        softmax, node = with_dot_products(softmax, MOST_COLUMNS), softmax.widest.node
-        hosts |= dict.fromkeys(
-            softmax.nodes, claim_softmax(softmax, plans[node], orderings[node], gpu)
-        )
-    summed = [
-        site
-        for site in taken
-        if _may_share_a_pass(site, plans[site.node]) and not in_place.get(site.node)
-    ]
-    for sharing in by_destinations(summed):
-        node = sharing[0].node
-        hosts |= claim_shared_passes(sharing, plans[node], orderings[node], gpu)
-
+    sums = [site for site in taken if not in_place.get(site.node)]
+    hosts = claim_shared_passes(softmaxes, sums, plans, orderings, gpu)
     gathers = list(filter(is_expanding, fused_gathers(hosts.get(node, node) for node in nodes)))
     passes = [hosts.get(node, node) for node in nodes if isinstance(plans[node], Segments)]
     dots = [node for node in fused_operands(hosts.values()) if node.target in TOTALS]
@@ -114,10 +97,6 @@ def _claim_empty(site: ScatterSite) -> bool:
         op = report.op_name(site.node)
         raise IndexError(f"{op}: index out of bounds for a dimension of size 0")
     return site.is_empty
-
-
-def _may_share_a_pass(site: ScatterSite, plan: ScatterPlan) -> bool:
-    return isinstance(plan, Segments) and plan.large and not site.in_softmax and not site.bag
 
 
 def _plan_and_sort(

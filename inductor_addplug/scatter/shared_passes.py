@@ -1,7 +1,7 @@
-"""Sums over one ordering that read the same messages, and so share one pass over them."""
+"""Scatters that share one pass over an ordering: a softmax, or sums of the same messages."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -11,19 +11,44 @@ from ..graph.shapes import same_sizes
 from ..hardware.targets import Gpu
 from ..inductor.retarget import Lowered, retarget
 from ..passes.siblings import group_siblings, merge_calls
-from ..sites.scatter import ScatterSite
+from ..passes.softmax import EdgeSoftmax, with_dot_products
+from ..sites.scatter import ScatterSite, by_destinations
 from .operands import Operands, Tensors
 from .plan import Segments
 from .siblings import messages_of
 from .sort.nodes import SharedOrdering
 from .strategies.segmented import sum_segments
+from .strategies.softmax import claim_softmax
+from .tiling import MOST_COLUMNS
 
 
 def claim_shared_passes(
-    sites: Sequence[ScatterSite], plan: Segments, shared: SharedOrdering, gpu: Gpu
+    softmaxes: Sequence[EdgeSoftmax],
+    sites: Sequence[ScatterSite],
+    plans: Mapping[Node, Any],
+    orderings: Mapping[Node, SharedOrdering],
+    gpu: Gpu,
 ) -> dict[Node, Node]:
     """For each site that shares a pass, the node that stands for all of that pass."""
 
+    def may_share(site: ScatterSite) -> bool:
+        plan = plans[site.node]
+        return isinstance(plan, Segments) and plan.large and not (site.in_softmax or site.bag)
+
+    hosts: dict[Node, Node] = {}
+    for found in softmaxes:
+        softmax, node = with_dot_products(found, MOST_COLUMNS), found.widest.node
+        host = claim_softmax(softmax, plans[node], orderings[node], gpu)
+        hosts |= dict.fromkeys(softmax.nodes, host)
+    for sharing in by_destinations(filter(may_share, sites)):
+        node = sharing[0].node
+        hosts |= _claim_siblings(sharing, plans[node], orderings[node], gpu)
+    return hosts
+
+
+def _claim_siblings(
+    sites: Sequence[ScatterSite], plan: Segments, shared: SharedOrdering, gpu: Gpu
+) -> dict[Node, Node]:
     def fits(group: Sequence[ScatterSite]) -> bool:
         first, last = group[0], group[-1]
         is_alike = same_sizes(first.shape, last.shape) and first.order == last.order
