@@ -44,6 +44,7 @@ def words(chart):
     return {text.text for text in ElementTree.parse(chart).iterfind(".//{*}text")}
 
 
+@pytest.mark.slow
 def test_a_tiny_run_writes_figures_tables_and_charts(main, tmp_path, capsys):
     only = ["--only", f"^({CUMSUM}|{GRAPH}|add, dense, bf16)$", "--jobs", "1"]
     modes = ["--modes", "copy", "stock", "addplug", "unfused", "cusparse"]

@@ -1,6 +1,9 @@
 from pathlib import Path
 
+import pytest
 from support.harness import python
+
+pytestmark = pytest.mark.slow
 
 
 def test_two_ranks_that_share_a_cache_train_as_one_process(tmp_path):

@@ -119,6 +119,7 @@ def test_a_table_is_stored_if_that_halves_the_gathering(table, is_stored):
 
 
 @pytest.mark.parametrize("repeatable", [False, True])
+@pytest.mark.slow
 def test_batches_of_changing_size_compile_twice(repeatable):
     def fn(x, weight, src, dst):
         return attend(x, weight, src, dst).relu()

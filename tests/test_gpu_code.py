@@ -8,7 +8,7 @@ import pytest
 from support.gpu_code_cases import CASES
 from support.harness import python
 
-pytestmark = pytest.mark.xdist_group("gpu_code")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gpu_code")]
 
 SHARED_BYTES = 232_448
 IS_TRITON_3_6 = version("triton").startswith("3.6.")
@@ -82,7 +82,6 @@ def test_each_wait_for_other_programs_acquires_their_stores(compiled):
     assert sort["acquires"] >= 2 and all(binary["acquires"] for binary in sums)
 
 
-@pytest.mark.slow
 def test_the_radix_sorts_take_few_launches_and_acquire_what_they_wait_for():
     in_one, in_passes = compile_offline("dynamic_graph", "narrow_graph").values()
     assert (len(in_one["launches"]), len(in_passes["launches"])) == (3, 8)

@@ -23,6 +23,7 @@ def gradients(model, weights, x, edges):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_training_step(kind, options, dtype, tolerance):
     net = getattr(gnn, kind)(128, 128, num_layers=2, out_channels=8, **options).to(DEVICE, dtype)
     x, edges = rand(17, 128, dtype=dtype), torch.stack([picks(17, 90), skewed(17, 90)])

@@ -34,6 +34,7 @@ def compiled():
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 @offline
 @pytest.mark.parametrize(
     ("card", "architecture", "shared_bytes"), [("A100", "sm_80", 166_912), ("L4", "sm_89", 101_376)]
@@ -48,6 +49,7 @@ def test_every_config_fits_a_smaller_card(compiled, card, architecture, shared_b
                 assert binary["shared"] <= shared_bytes, (case, name, binary)
 
 
+@pytest.mark.slow
 @offline
 @pytest.mark.parametrize("card", ["A100", "L4"])
 def test_without_vector_atomics_a_thread_takes_one_column(compiled, card):
@@ -55,6 +57,7 @@ def test_without_vector_atomics_a_thread_takes_one_column(compiled, card):
     assert {binary["atomic_columns"] for binary in binaries} == {1}
 
 
+@pytest.mark.slow
 @offline
 @pytest.mark.parametrize("case", GROWING)
 def test_ten_times_the_work_takes_no_more_than_its_share(compiled, case):

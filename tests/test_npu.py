@@ -354,6 +354,7 @@ def test_a_cached_graph_needs_nothing_from_its_compilation(launches):
     assert counts["fxgraph_cache_hit"] == hits + 1 and launches == ["sum_tiles"] * 2
 
 
+@pytest.mark.slow
 def test_random_programs(launches):
     """`ADDPLUG_TARGET=ascend-a2 python tests/hunt.py` runs as many as one likes."""
     programs = (program for program in map(sample, range(99)) if program.dtype in TAKEN)

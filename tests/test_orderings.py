@@ -112,6 +112,7 @@ def test_a_long_radix_sort_of_touched_rows():
     check(lambda table, *update: table.index_add_(0, *update), *args, runs="radix_lists")
 
 
+@pytest.mark.slow
 def test_the_radix_sort_takes_more_passes_when_the_rows_grow(deterministic):
     def update(base, index, rows):
         return base.index_add_(0, index, rows)

@@ -12,7 +12,9 @@ from inductor_addplug.inductor import rendering
 from inductor_addplug.inductor.codegen import KernelWriter
 
 
-@pytest.mark.parametrize("number", range(10))
+@pytest.mark.parametrize(
+    "number", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 10))]
+)
 def test_a_random_program(number):
     program = sample(number)
     print(program.source, program, sep="\n")
@@ -30,7 +32,7 @@ def misprint(template, right, wrong):
 
 # Each fault, and a program that it breaks.
 FAULTS = {
-    "a_step_past_the_end": (lambda: misprint("_tiles.jinja", "p < length", "p <= length"), 38),
+    "a_step_past_the_end": (lambda: misprint("_tiles.jinja", "p < length", "p <= length"), 97),
     "a_run_added_twice": (lambda: misprint("atomic_rows.py.jinja", "live &= ends", "pass"), 51),
     "tuning_without_copies": (lambda: patch.object(KernelWriter, "_arguments", lambda *_: []), 292),
 }

@@ -13,6 +13,8 @@ from support.stock_faults import INTERPRETED, OFFLINE
 
 from inductor_addplug.workarounds import faults
 
+pytestmark = pytest.mark.slow
+
 FAULTS = {name: one for name, one in vars(faults).items() if isinstance(one, faults.Fault)}
 
 
