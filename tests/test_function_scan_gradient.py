@@ -4,9 +4,10 @@ import functools
 
 import pytest
 import torch
-from support.harness import DEVICE, compilations, generated_code, plugged, rand
+from support.harness import DEVICE, Run, compilations, generated_code, plugged, rand
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from inductor_addplug import ops
 from inductor_addplug.passes.function_scan_gradient import scan_with_gradient
 from inductor_addplug.versions import is_before
 
@@ -151,3 +152,57 @@ def test_an_outside_tensor_gets_its_gradient():
 
     args = [one.double().cpu().requires_grad_() for one in (rand(5, 2), rand(2))]
     assert torch.autograd.gradcheck(fn, args)
+
+
+def by_ops(combine, xs, **keywords):
+    return ops.scan(tuple(xs), 1, lambda a, b: combine(*a, *b), **keywords)
+
+
+def einstein_sum(x, limit):
+    """It closes over two views of one tensor, and over a size, and holds its operands' shape."""
+    low, high = limit.abs() + 2
+
+    def combine(a, b):
+        return [(a + b) / (b.new_ones(b.shape) + a * b / (low * high * x.size(2)))]
+
+    return by_ops(combine, [x.tanh()], reverse=True)
+
+
+@pytest.mark.parametrize("combine", [affine, complex_product, keep_last])
+def test_ops_scan_has_one_graph_for_every_length(combine):
+    def fn(*xs):
+        return by_ops(combine, xs)
+
+    compiled, before = plugged(fn, dynamic=True), compilations()
+    with generated_code() as modules:
+        for length in (5, 37):
+            assert_gradients_match(fn, *operands(combine, 2, length, 3), compiled=compiled)
+    assert compilations() - before == 1 and Run([], modules[0]).templates.count("column_walk") == 1
+
+
+@pytest.mark.parametrize(
+    "backend", ["addplug", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_ops_scan_gives_outside_tensors_their_gradients(backend):
+    compiled = torch.compile(einstein_sum, backend=backend, fullgraph=True)
+    assert_gradients_match(einstein_sum, rand(2, 6, 3), rand(2, 3), compiled=compiled)
+
+
+def test_a_result_needs_a_gradient_that_reaches_it_through_earlier_states():
+    def fn(x, other):
+        first = by_ops(lambda a, b, c, d: [a + c, b + d + a * c], [x, other.detach()])[1]
+        return by_ops(lambda a, b: [a * b], [first.tanh()])
+
+    assert_gradients_match(fn, rand(2, 6), rand(2, 6))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_scan_keeps_its_gradient(strict):
+    class Model(torch.nn.Module):
+        def forward(self, x, limit):
+            return einstein_sum(x, limit)
+
+    args = rand(2, 6, 3).requires_grad_(), rand(2, 3).requires_grad_()
+    exported = torch.export.export(Model(), args, strict=strict)
+    assert "addplug_traced_scan" not in str(exported.graph)
+    assert_gradients_match(einstein_sum, *args, compiled=exported.module())

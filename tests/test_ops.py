@@ -261,11 +261,7 @@ def test_gradients(name):
         fn, (x, y), eps=1e-3 if name == "row_expand_add" else 1e-6, atol=1e-3
     )
     template = (
-        "flat_tiles"
-        if "add" in name or name == "function"
-        else "row_walk"
-        if name == "exclusive"
-        else "column_walk"
+        "flat_tiles" if "add" in name else "row_walk" if name == "exclusive" else "column_walk"
     )
     check(
         fn,

@@ -10,6 +10,7 @@ from .. import library, monoids
 from ..graph.nodes import DTYPES, FLOAT_DTYPES
 from ..hardware.targets import DEVICE_TYPES, interpreting
 from ..monoids import State
+from ..traced_scan import traced_scan
 from ._checks import check_broadcasts, check_dtype, check_shape, check_tensors, checked_dim
 from ._eager import inclusive_scan, is_transformed, needs_grad, run
 
@@ -116,35 +117,16 @@ def _scan(
 
     states = [*xs] if starts is None else [*xs, starts]
     states = [state.flip(dim) if reverse else state for state in states]
-    # Torch differentiates its own operator with memory quadratic in the length.
-    is_differentiated = needs_grad(xs) or _closure_needs_grad(combine, xs, dim, is_single)
-    by_doubling = is_differentiated or is_transformed()
-    results = _scan_by_function(join, states, dim, by_doubling)
-    return [result.flip(dim) if reverse else result for result in results[: len(xs)]]
-
-
-def _scan_by_function(join: Any, xs: list[Tensor], dim: int, by_doubling: bool) -> State:
-    has_templates = torch.compiler.is_compiling() and (
-        xs[0].device.type in DEVICE_TYPES or _INTERPRETING
+    # Outside Dynamo, nothing could hand an outside tensor its gradient.
+    is_traced = torch.compiler.is_dynamo_compiling() or (
+        torch.compiler.is_compiling() and not _closure_needs_grad(combine, xs, dim, is_single)
     )
-    if by_doubling or not has_templates or xs[0].shape[dim] < 2:
-        return library.scan_by_doubling(join, [x.clone() for x in xs], dim)
-
-    def flat_join(*states: Tensor) -> list[Tensor]:
-        joined = join(list(states[: len(xs)]), list(states[len(xs) :]))
-        pairs = zip(joined, states, strict=False)
-        # Torch compares the strides of old and new states, even on axes of size one.
-        return [
-            new.to(old.dtype).clone(memory_format=torch.contiguous_format) for new, old in pairs
-        ]
-
-    # One layout for all, and no input that is another. Each step keeps `dim`, with one element,
-    # so that outside tensors broadcast as they do against `xs`.
-    copies = [x.clone(memory_format=torch.contiguous_format) for x in xs]
-    steps = [copy.unsqueeze(0).transpose(0, dim + 1) for copy in copies]
-    with torch.no_grad():  # The function may detach an outside tensor that needs a gradient.
-        results = torch.ops.higher_order.associative_scan(flat_join, steps, ())
-    return [result.transpose(0, dim + 1).squeeze(0) for result in results]
+    has_templates = xs[0].device.type in DEVICE_TYPES or _INTERPRETING
+    if is_traced and has_templates and not is_transformed() and xs[0].shape[dim] > 1:
+        results = traced_scan(join, states, dim)
+    else:
+        results = library.scan_by_doubling(join, [x.clone() for x in states], dim)
+    return [result.flip(dim) if reverse else result for result in results[: len(xs)]]
 
 
 def linear_recurrence(

@@ -9,7 +9,7 @@ Torch 2.11 takes quadratic memory and leaves out the terms that couple the value
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,8 +22,8 @@ from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispat
 from .. import library
 from ..graph.captured import example, is_plain
 from ..graph.nodes import accumulator_type
+from ..traced_scan import Combine, is_traced_scan, set_gradient
 
-Combine = Callable[..., Sequence[Tensor]]
 # At (i, j) stands the derivative of value i of the new state by value j of the earlier one.
 # Those that the function does not use are left out.
 Jacobian = dict[tuple[int, int], Tensor]
@@ -31,14 +31,17 @@ Jacobian = dict[tuple[int, int], Tensor]
 
 def differentiate_by_adjoints(node: Node, forward_mode: bool) -> None:
     """Our gradient has derivatives of any order, but none in forward mode or under `torch.func`."""
-    if node.target is not associative_scan_op or forward_mode or node.kwargs:
+    is_torchs = node.target is associative_scan_op and not node.kwargs
+    if forward_mode or not (is_torchs or is_traced_scan(node)):
         return
-    states, outside = ([example(one) for one in group] for group in node.args[1:])
-    tensors = [one for one in (*states, *outside) if isinstance(one, Tensor)]
+    tensors = [one for one in map(example, node.all_input_nodes) if isinstance(one, Tensor)]
     is_real = all(is_plain(one) and not one.is_complex() for one in tensors)
     if is_real and any(one.requires_grad for one in tensors):
-        node.target = scan_with_gradient
         _allow_in_checkpoints()
+        if is_torchs:
+            node.target = scan_with_gradient
+        else:
+            set_gradient(node, _Scan.apply)
 
 
 @functools.cache
@@ -54,17 +57,21 @@ def scan_with_gradient(combine: Combine, xs: Sequence[Tensor], outside: Sequence
     # The Jacobian is taken element by element, so the values of a state must have one shape.
     rank = max(x.ndim for x in xs)
     aligned = [x[(slice(None), *[None] * (rank - x.ndim))] for x in xs]
-    ys = _Scan.apply(combine, len(xs), *torch.broadcast_tensors(*aligned), *outside)
+    operands = *torch.broadcast_tensors(*aligned), *outside
+    plain = [one.detach() if isinstance(one, Tensor) else one for one in operands]
+    ys = associative_scan_op(combine, plain[: len(xs)], tuple(plain[len(xs) :]))
+    ys = _Scan.apply(combine, 0, ys, *operands)
     parts = (y[tuple(map(slice, like.shape))] for y, like in zip(ys, aligned, strict=True))
     return tuple(part.view(x.shape) for part, x in zip(parts, xs, strict=True))
 
 
 class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, combine: Combine, count: int, *operands: Any) -> tuple[Tensor, ...]:
-        plain = [one.detach() if isinstance(one, Tensor) else one for one in operands]
-        ys = tuple(associative_scan_op(combine, plain[:count], tuple(plain[count:])))
-        ctx.combine, ctx.count = combine, count
+    def forward(
+        ctx: Any, combine: Combine, dim: int, results: Sequence[Tensor], *operands: Any
+    ) -> tuple[Tensor, ...]:
+        ys = tuple(y.detach() for y in results)
+        ctx.combine, ctx.dim, ctx.count = combine, dim, len(ys)
         ctx.numbers = [None if isinstance(one, Tensor) else one for one in operands]
         ctx.save_for_backward(*ys, *(one if isinstance(one, Tensor) else None for one in operands))
         # A result that nothing uses, such as the product of a recurrence's gates, costs no scan.
@@ -75,22 +82,24 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         count, saved = ctx.count, ctx.saved_tensors
         operands = [n if t is None else t for t, n in zip(saved[count:], ctx.numbers, strict=True)]
-        steps = _Steps(ctx.combine, saved[:count], operands)
-        adjoints = _adjoints(steps.jacobian(), grads)
-        found = steps.pull_back(adjoints, ctx.needs_input_grad[2:])
-        return None, None, *found
+        steps = _Steps(ctx.combine, ctx.dim, saved[:count], operands)
+        adjoints = _adjoints(steps.jacobian(), grads, ctx.dim)
+        found = steps.pull_back(adjoints, ctx.needs_input_grad[3:])
+        return None, None, None, *found
 
 
 class _Steps:
     """Every step `f(y[t-1], x[t])` at once, for autograd to differentiate."""
 
-    def __init__(self, combine: Combine, ys: Sequence[Tensor], operands: Sequence[Any]) -> None:
+    def __init__(
+        self, combine: Combine, dim: int, ys: Sequence[Tensor], operands: Sequence[Any]
+    ) -> None:
         xs, self.count, self.builds_graph = operands[: len(ys)], len(ys), torch.is_grad_enabled()
-        times = torch.arange(xs[0].shape[0], device=xs[0].device)
-        self.is_first = (times == 0)[(..., *[None] * (xs[0].ndim - 1))]
+        times = torch.arange(xs[0].shape[dim], device=xs[0].device)
+        self.is_first = (times == 0)[(..., *[None] * (xs[0].ndim - 1 - dim))]
         # The first step has no earlier state. It is given one that is valid, and is masked later.
         earlier = [
-            torch.where(self.is_first, x, library.shifted(y, 0, 0))
+            torch.where(self.is_first, x, library.shifted(y, dim, 0))
             for x, y in zip(xs, ys, strict=True)
         ]
         with torch.enable_grad():
@@ -141,17 +150,17 @@ def _widened(x: Tensor) -> Tensor:
     return x.to(accumulator_type(x.dtype)) if x.is_floating_point() else x
 
 
-def _adjoints(jacobian: Jacobian, grads: Sequence[Tensor | None]) -> dict[int, Tensor]:
+def _adjoints(jacobian: Jacobian, grads: Sequence[Tensor | None], dim: int) -> dict[int, Tensor]:
     """Block substitution: each group of values takes one scan, given the groups that read it."""
     adjoints: dict[int, Tensor] = {}
     for group in _coupled_groups(jacobian, len(grads)):
         sources = {j: _widened(grad) for j in group if (grad := grads[j]) is not None}
         for i, j in itertools.product(adjoints, group):
             if (i, j) in jacobian:
-                passed = library.shifted(jacobian[i, j] * adjoints[i], 0, 0, reverse=True)
+                passed = library.shifted(jacobian[i, j] * adjoints[i], dim, 0, reverse=True)
                 sources[j] = sources[j] + passed if j in sources else passed
         if sources:
-            adjoints |= _solve(group, jacobian, sources)
+            adjoints |= _solve(group, jacobian, sources, dim)
     return adjoints
 
 
@@ -167,24 +176,26 @@ def _coupled_groups(jacobian: Jacobian, count: int) -> Iterator[list[int]]:
             yield group
 
 
-def _solve(group: list[int], jacobian: Jacobian, sources: dict[int, Tensor]) -> dict[int, Tensor]:
+def _solve(
+    group: list[int], jacobian: Jacobian, sources: dict[int, Tensor], dim: int
+) -> dict[int, Tensor]:
     if len(group) == 1:
         (j,) = group
         if (j, j) not in jacobian:
             return sources
         gate = jacobian[j, j].to(sources[j].dtype)
-        return {j: library.scan(sources[j], 0, "sum", gate, None, True, True)}
+        return {j: library.scan(sources[j], dim, "sum", gate, None, True, True)}
 
     # Each step is an affine map of the adjoints, held as the rows of [matrix | offset].
     dtype = max((one.dtype for one in sources.values()), key=lambda dtype: dtype.itemsize)
     zero = torch.zeros_like(next(iter(sources.values())))
     maps = []
     for j in group:
-        maps += [library.shifted(jacobian.get((i, j), zero), 0, 0, reverse=True) for i in group]
+        maps += [library.shifted(jacobian.get((i, j), zero), dim, 0, reverse=True) for i in group]
         maps.append(sources.get(j, zero))
-    maps = [one.to(dtype).flip(0).contiguous() for one in maps]
+    maps = [one.to(dtype).movedim(dim, 0).flip(0).contiguous() for one in maps]
     offsets = scan_with_gradient(_compose(len(group)), maps, ())[len(group) :: len(group) + 1]
-    return {j: offset.flip(0) for j, offset in zip(group, offsets, strict=True)}
+    return {j: offset.flip(0).movedim(0, dim) for j, offset in zip(group, offsets, strict=True)}
 
 
 def _compose(size: int) -> Combine:
