@@ -188,7 +188,17 @@ def test_ops_scan_gives_outside_tensors_their_gradients(backend):
     assert_gradients_match(einstein_sum, rand(2, 6, 3), rand(2, 3), compiled=compiled)
 
 
-def test_a_result_needs_a_gradient_that_reaches_it_through_earlier_states():
+def test_a_scan_that_backward_repeats_keeps_its_own_outside_values():
+    def fn(x, factor):
+        def scan(x):
+            return by_ops(lambda a, b: [a + b + a * b * factor.tanh()], [x.tanh() / 4])[0].sin()
+
+        return [checkpoint(scan, x, use_reentrant=False)]
+
+    assert_gradients_match(fn, rand(2, 6, 3), rand(3))
+
+
+def test_a_gradient_reaches_a_result_through_earlier_states():
     def fn(x, other):
         first = by_ops(lambda a, b, c, d: [a + c, b + d + a * c], [x, other.detach()])[1]
         return by_ops(lambda a, b: [a * b], [first.tanh()])

@@ -9,8 +9,8 @@ from support.harness import FORCE, check, compare, plugged, rand
 
 from inductor_addplug import ops
 from inductor_addplug.hardware.targets import H100
-from inductor_addplug.scan.plan import summed_tiles
 from inductor_addplug.scan.problem import ScanProblem
+from inductor_addplug.scan.summed.plan import walk_tiles
 from inductor_addplug.settings import Settings
 
 SCANS = {
@@ -82,10 +82,35 @@ def test_a_product_with_vectors_is_such_a_sum(dtype):
 )
 def test_only_many_long_lanes_with_their_states_side_by_side_are_taken(changes, is_taken):
     problem = ScanProblem(outer=4, length=512, inner=16 * 1024, itemsize=4, innermost=16)
-    assert bool(summed_tiles(replace(problem, **changes), 16, H100, Settings())) == is_taken
+    assert bool(walk_tiles(replace(problem, **changes), 16, H100, Settings())) == is_taken
+
+
+LAST_STATES = {
+    "returned": lambda h: h[:, -1],
+    "kept as an axis": lambda h: h[:, -1:].sin(),
+    "transposed and converted": lambda h: h.permute(3, 0, 2, 1)[..., h.size(1) - 1].half(),
+}
+
+
+@pytest.mark.parametrize("name", LAST_STATES)
+def test_the_last_state_comes_from_the_same_launch(name):
+    def fn(gate, x, read):
+        states = ops.linear_recurrence(gate.sigmoid(), x, 1)
+        return (states * read).sum(-1), LAST_STATES[name](states)
+
+    with checked_accesses():
+        run = check(fn, rand(2, 19, 3, 5), rand(2, 19, 3, 5), rand(5), runs="summed_walk", slack=4)
+    assert "column_walk" not in run.templates
 
 
 NEAR_MISSES = {
+    "the last state but one is read": lambda h, w: ((h * w).sum(2), h[-2].sin()),
+    "the last lane is read": lambda h, w: ((h * w).sum(2), h[:, -1].sin()),
+    "the last state is of a product": lambda h, w: ((h * w).sum(2), (h * 2)[-1].sin()),
+    "the last state shows its neighbours": lambda h, w: (
+        (h * w).sum(2),
+        h[-1].as_strided((4,), (1,), 0).sin(),
+    ),
     "the states are returned": lambda h, w: ((h * w).sum(2), h),
     "the steps are summed": lambda h, w: (h * w).sum(0),
     "the states are read in two layouts": lambda h, w: (h * h.mT).sum(2),

@@ -26,13 +26,6 @@ def fused_operands(scatters: Iterable[Node]) -> list[Node]:
     return reached(operands, lambda node: node.all_input_nodes if _is_transparent(node) else ())
 
 
-def sole_reader(node: Node) -> tuple[Node | None, set[Node]]:
-    """The one node that reads this one, directly or through lazy nodes; and those, with itself."""
-    derived = set(reached([node], lambda source: filter(fuses, source.users)))
-    readers = {user for source in derived for user in source.users} - derived
-    return readers.pop() if len(readers) == 1 else None, derived
-
-
 def table_gathers(node: Node) -> list[Node]:
     """The gathers from which the node is computed, or none if it reads another tensor as large."""
     return [] if stored_operands(node) else _large_sources(node)

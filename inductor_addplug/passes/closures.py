@@ -1,9 +1,11 @@
 """The combine function of an `associative_scan`, and the outside values that it closes over."""
 
-import torch
-from torch.fx import Node, map_arg
+import copy
 
-from ..graph.building import call
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from ..graph.building import call, erase_unused
 from ..sites.scan import closure_of, function_of
 
 aten = torch.ops.aten
@@ -11,6 +13,7 @@ aten = torch.ops.aten
 
 def simplify_function(scan: Node) -> None:
     """Makes the function one of scalars: two states, and then the values in `used_closure`."""
+    _copy_function(scan)
     function, closure = function_of(scan), closure_of(scan)
     graph = function.graph
     # Constants were traced with the shape of one step.
@@ -37,3 +40,12 @@ def simplify_function(scan: Node) -> None:
         graph.erase_node(unused)
     scan.update_arg(2, tuple(closure.values()))
     function.recompile()
+
+
+def _copy_function(scan: Node) -> None:
+    """A scan that backward repeats shares its function with the one in forward."""
+    old, function, name = scan.args[0], function_of(scan), f"{scan.name}_function"
+    setattr(scan.graph.owning_module, name, GraphModule(function, copy.deepcopy(function.graph)))
+    with scan.graph.inserting_before(scan):
+        scan.update_arg(0, scan.graph.get_attr(name))
+    erase_unused({old})

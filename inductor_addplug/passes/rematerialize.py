@@ -1,4 +1,7 @@
-"""Gathers that backward repeats, so that their rows are not saved. It sees the joint graph."""
+"""Gathers and scans that backward repeats, so that their results are not saved.
+
+It sees the joint graph.
+"""
 
 from collections.abc import Sequence
 
@@ -26,8 +29,9 @@ from ..graph.nodes import (
     value,
     viewed,
 )
-from ..graph.shapes import size_hint
+from ..graph.shapes import numel_hint, size_hint
 from ..hardware.targets import SECTOR_BYTES
+from ..sites.summed_scans import SummedScans
 from .softmax import EdgeSoftmax
 
 aten = torch.ops.aten
@@ -70,12 +74,30 @@ def recompute_weights(softmaxes: Sequence[EdgeSoftmax]) -> None:
                 node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
 
 
-def _protect_operands(gather: Node, copies: dict[Node, Node]) -> None:
+def recompute_states(summed: SummedScans) -> None:
+    """Saves a scan's small operands and its sums, and nothing as large as its states."""
+    states = numel_hint(summed.sizes.values())
+
+    def is_large(node: Node) -> bool:
+        return fuses(node) and numel_hint(value(node).shape) >= states
+
+    inputs = reached(filter(is_large, summed.inputs), lambda n: filter(is_large, n.all_input_nodes))
+    repeated = [node for node in (*inputs, *summed.derived) if not in_backward(node)]
+    for node in repeated:
+        node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+    copies: dict[Node, Node] = {}
+    for node in sorted(repeated):
+        _protect_operands(node, copies, skipped=repeated)
+    for end in summed.ends:
+        end.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def _protect_operands(gather: Node, copies: dict[Node, Node], skipped: Sequence[Node] = ()) -> None:
     """Eager saves the rows, so the caller may change the table or the index before backward.
 
     An operand that was computed is then saved, and one that is an input is copied.
     """
-    for operand in gather.all_input_nodes:
+    for operand in (node for node in gather.all_input_nodes if node not in skipped):
         sources = reached([operand], lambda node: node.all_input_nodes if is_lazy(node) else ())
         if not any(map(_may_change, sources)):
             continue

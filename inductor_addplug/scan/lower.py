@@ -5,33 +5,30 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
-from torch._inductor import config, ir, lowering
+from torch._inductor import ir, lowering
 
 from .. import library, report
 from ..graph.nodes import value
 from ..graph.shapes import is_empty, is_one
 from ..hardware.targets import Gpu
-from ..hardware.tiles import Config
 from ..inductor.arithmetic import INDUCTOR
 from ..inductor.buffers import pointwise
-from ..inductor.retarget import Lowered, obstacle, retarget
+from ..inductor.retarget import Lowered, retarget
 from ..monoids import Monoid
 from ..passes.closures import simplify_function
 from ..passes.exclusive_scans import absorb_shifts
-from ..passes.matrix_vector import sole_product, spell_out_as_sum
 from ..passes.scan_arguments import spell_out_direction, spell_out_lag
 from ..passes.siblings import group_siblings, merge_calls
 from ..report import Refusal
 from ..settings import Settings
 from ..sites.scan import ScanSite, read
-from ..sites.summed_scans import read_summed_scan
 from ..workarounds.split_scan import UnsplitScan
 from .concatenations import inline_concatenations
 from .launches import launch_scan
-from .plan import ScanPlan, plan_scan, summed_tiles
+from .plan import ScanPlan, plan_scan
 from .problem import problem_of
 from .states import ScanInput, state_of
-from .summed import claim_summed_scan
+from .summed.choosing import claim_round_trips, claim_walk
 
 # It makes the outputs of all the sites, in order.
 Build = Callable[[Sequence[ScanSite], Monoid, Sequence[ScanInput]], list[ir.TensorBox]]
@@ -48,7 +45,7 @@ def claim(sites: Sequence[ScanSite], gpu: Gpu, settings: Settings) -> None:
         return is_light and isinstance(plan_of(group), ScanPlan)
 
     taken = []
-    for site in _normalised(sites):
+    for site in _normalised(claim_round_trips(sites, gpu, settings)):
         if not site.shape or is_empty(site.shape) or is_one(site.shape[site.axis]):
             report.record(site.node, None, "there is nothing to combine, so the result is a copy")
             _retarget([site], _copy)
@@ -56,7 +53,7 @@ def claim(sites: Sequence[ScanSite], gpu: Gpu, settings: Settings) -> None:
             reason = "batch_invariant is set, and our tiles follow the batch size"
             report.record(site.node, None, reason)
             _retarget([site], _leave_to_stock)
-        elif _claim_with_sum(site, gpu, settings):
+        elif claim_walk(site, gpu, settings):
             continue
         elif isinstance(refusal := plan_of([site]), Refusal):
             report.record(site.node, None, refusal.reason)
@@ -67,22 +64,6 @@ def claim(sites: Sequence[ScanSite], gpu: Gpu, settings: Settings) -> None:
         plan = plan_of(group)
         assert isinstance(plan, ScanPlan)
         _retarget(group, functools.partial(launch_scan, plan))
-
-
-def _claim_with_sum(site: ScanSite, gpu: Gpu, settings: Settings) -> bool:
-    def tiles(slots: int) -> list[Config]:
-        return summed_tiles(problem_of([site]), slots, gpu, settings)
-
-    if config.emulate_precision_casts:  # The user wants the states rounded, as eager stores them.
-        return False
-    product = sole_product(site.node)
-    if product and not obstacle(product) and tiles(value(product.args[0]).size(2)):
-        spell_out_as_sum(product)
-    summed = read_summed_scan(site)
-    if not summed or obstacle(summed.total) or not tiles(summed.slots):
-        return False
-    claim_summed_scan(summed, tiles(summed.slots))
-    return True
 
 
 def _normalised(sites: Sequence[ScanSite]) -> list[ScanSite]:

@@ -14,8 +14,6 @@ _MOST_CHUNKS = 512
 _WINDOW = 128  # So many tiles look back to the same prefix. It beat 32 and 512 on an H200.
 _ROW_TILE_WORDS = 8192  # With four warps, that is 64 registers of state for each thread.
 _STRIP_WORDS = 96  # A thread of a column tile holds at most so many registers of state.
-SUMMED_DEPTH = 16  # A scan whose states are summed loads so many steps at once.
-_MOST_SLOTS = 64  # The states of a lane that is summed lie in two warps at most.
 _SHORT_ROW = 1024  # One tile holds such a row whole.
 
 # The candidates for long rows, as elements, steps, warps and stages.
@@ -52,18 +50,6 @@ def plan_scan(problem: ScanProblem, gpu: Gpu, settings: Settings) -> ScanPlan | 
     # The tile decides how the sum is grouped, so where bits must repeat it is not left to a race.
     tune = problem.elements >= gpu.costs.tuned_scan_elements and not must_repeat
     return (_plan_rows if along_rows else _plan_columns)(problem, gpu, tune)
-
-
-def summed_tiles(problem: ScanProblem, slots: int, gpu: Gpu, settings: Settings) -> list[Config]:
-    """There are none unless enough states lie side by side to keep the card busy, for long."""
-    is_busy = problem.lanes >= gpu.costs.summed_states_per_sm * gpu.sm_count
-    gains = is_busy and problem.length >= SUMMED_DEPTH and problem.innermost == slots
-    if slots > _MOST_SLOTS or not (gains or settings.takes_all):
-        return []
-    # More states in a thread share their loads and sums, and fewer give more threads.
-    tiles = [{"LANES": each * 2 * WARP // ceil_pow2(slots), "num_warps": 2} for each in (2, 1, 4)]
-    tune = problem.elements >= gpu.costs.tuned_scan_elements and not settings.deterministic
-    return candidates(tiles, tune)
 
 
 def _refusal(problem: ScanProblem, gpu: Gpu, along_rows: bool) -> Refusal | None:

@@ -1,6 +1,6 @@
 """Each ATen form of a scan, read into a `ScanSite` together with what surrounds it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from .. import monoids
-from ..graph.nodes import DTYPES, arguments, is_pointwise, value
+from ..graph.nodes import DTYPES, ancestors, arguments, is_pointwise, reached, value
 from ..graph.shapes import memory_order
 from ..report import Refusal
 
@@ -40,6 +40,7 @@ class ScanSite:
     gate: Node | None = None
     starts: Node | None = None
     reverse: bool = False
+    lagged: bool = False
     function: Node | None = None
     closure: tuple[Any, ...] = ()  # The function takes these outside values after two states.
 
@@ -122,6 +123,7 @@ def _read_named(node: Node) -> ScanSite:
         gate=given.get("gate"),
         starts=given.get("starts"),
         reverse=given.get("reverse", False),
+        lagged=given.get("lagged", False),
     )
 
 
@@ -138,6 +140,21 @@ def closure_of(scan: Node) -> dict[Node, Node]:
 def used_closure(scan: Node) -> list[Node]:
     """The outside tensors and numbers that the function computes with."""
     return [outer for inner, outer in closure_of(scan).items() if inner.users]
+
+
+def carried_outputs(site: ScanSite, wanted: Iterable[int]) -> list[int]:
+    """These outputs, and those that they need from the step before."""
+    if not site.function:
+        return [0]
+    graph = getattr(site.function.graph.owning_module, site.function.target).graph
+    earlier = graph.find_nodes(op="placeholder")[: len(site.xs)]
+    results = tree_leaves(graph.output_node().args)
+
+    def needs(number: int) -> list[int]:
+        sources = {results[number], *ancestors(results[number])}
+        return [n for n, parameter in enumerate(earlier) if parameter in sources]
+
+    return sorted(reached(wanted, needs))
 
 
 def _is_flipped_later(node: Node, axis: int) -> bool:

@@ -1,0 +1,1 @@
+"""Scans whose states are only summed, and so never stored: selective scans and their gradients."""
