@@ -32,6 +32,8 @@ EXPECTED = {
     "columns": (1, "column_walk"),
     "dynamic_columns": (1, "column_walk"),
     "many_loads": (1, "column_walk"),
+    "heavy_columns": (1, "column_walk"),
+    "heavy_flat": (2, "lookback"),
     "reversed_rows": (1, "row_walk"),
     "flat": (2, "lookback"),
     "recurrence": (1, "column_walk"),

@@ -218,8 +218,8 @@ def test_scan_tiles_are_legal(outer, length, inner, itemsize, words, loaded, gpu
     assert len(tiles) == 1 or not mode.deterministic
     for tile in tiles:
         assert all(size.bit_count() == 1 for name, size in tile.items() if name != "STAGES")
-        steps = tile.get("STEPS") or tile["STRIPS"] * plan.depth
-        assert steps % plan.depth == 0
+        steps = tile.get("STEPS") or tile["STRIPS"] * tile["DEPTH"]
+        assert steps % plan.vector == 0 and tile.get("DEPTH") == tiles[0].get("DEPTH")
         assert (tile.get("STAGES", 1) - 1) * tile["LANES"] * steps * loaded <= gpu.shared_bytes
         assert plan.chunks == 1 or CHUNK_UNIT % steps == 0
         assert "WINDOW" not in tile or tile["WINDOW"] >= tile["THREADS"] == tile["num_warps"] * WARP

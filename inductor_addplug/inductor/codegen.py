@@ -56,7 +56,9 @@ class KernelWriter:
             self._define_and_call(helpers, body)
 
     def _bytes_loaded(self) -> int:
-        names = [name for b in self.bodies for name, _, is_load in memory_accesses(b) if is_load]
+        # A body may read one place many times, and then loads it once.
+        accesses = [access for body in self.bodies for access in set(memory_accesses(body))]
+        names = [name for name, _, is_load in accesses if is_load]
         made_here = {name for node in self.nodes for name in node.get_buffer_names()}
         return sum(V.graph.get_dtype(name).itemsize for name in names if name not in made_here)
 
@@ -103,7 +105,7 @@ class KernelWriter:
             )  # The template writes it, read or not.
             code.writeline(f"{name} = {kernel.args.output(array.get_name())}")
         results = self.buffer.results if self.buffer else []
-        text = Renderer(kernel, launch, results, self.consumers).render()
+        text = Renderer(kernel, launch, results, self.consumers).render(self.configs[0])
         for alias, name in kernel.args.aliases():
             code.writeline(f"{alias} = {name}")
         code.splice(text)

@@ -9,6 +9,7 @@ Besides the launch's sizes, functions, arrays and options, a template may use:
                                           that changes only the names given
     {{ before_loop() }}                   what the next `together` need compute only once
     updates["name"]                       an update, where the template works out its name
+    config                                the first one, for constants that all configs share
     INDEX                                 the integer type of coordinates
 """
 
@@ -27,6 +28,7 @@ from torch._inductor.utils import IndentedBuffer, triton_type, upcast_compute_ty
 from torch._inductor.virtualized import OpsWrapper, V, ops
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ..hardware.tiles import Config
 from .kernel import InliningKernel, conjunction
 from .launch import Launch, Pointer, Producer, Space
 from .overlap import overlap_loads, split_invariants
@@ -78,7 +80,7 @@ class Renderer:
         self.stores = IndentedBuffer()
         self.preheader = 0  # the snippet that stands before the loop
 
-    def render(self) -> str:
+    def render(self, config: Config) -> str:
         calls: dict[str, Any] = {"consume": self.consume, "together": self.together}
         calls["before_loop"] = self.before_loop
         calls |= tree_map(
@@ -89,7 +91,7 @@ class Renderer:
         calls |= {**updates, "updates": updates}
         template = _TEMPLATES.get_template(f"{self.launch.template}.py.jinja")
         code = []
-        for line in template.render(**calls, **self.launch.options).splitlines():
+        for line in template.render(config=config, **calls, **self.launch.options).splitlines():
             margin = line[: len(line) - len(line.lstrip(" "))]
             for number in _MARK.findall(line):
                 code += [margin + text for text in self.snippets[int(number)].splitlines()]

@@ -14,6 +14,7 @@ _MOST_CHUNKS = 512
 _WINDOW = 128  # So many tiles look back to the same prefix. It beat 32 and 512 on an H200.
 _ROW_TILE_WORDS = 8192  # With four warps, that is 64 registers of state for each thread.
 _STRIP_WORDS = 96  # A thread of a column tile holds at most so many registers of state.
+_THREAD_WORDS = 256  # A thread spills if its states and all that it loads for them take more.
 _SHORT_ROW = 1024  # One tile holds such a row whole.
 
 # The candidates for long rows, as elements, steps, warps and stages.
@@ -31,9 +32,7 @@ class ScanPlan:
     template: str
     reason: str
     tiles: Callable[[int], list[Config]]  # It is given the bytes loaded for each element.
-    # In the column template, the consecutive steps that one thread scans on its own.
-    # In the row templates, those that it loads at once.
-    depth: int = 1
+    vector: int = 1  # In the row templates, a thread loads so many steps at once.
     packed: bool = True  # A tile's lanes may span several values of `outer`.
     chunks: int = 1  # Programs walk so many pieces of each lane side by side.
 
@@ -85,13 +84,20 @@ def _plan_rows(problem: ScanProblem, gpu: Gpu, tune: bool) -> ScanPlan:
             common | {"STEPS": steps, "THREADS": warps * WARP, "num_warps": warps}
             for steps, warps in ((most, 4), (most // 2, 4), (most // 2, 2))
         ]
-        return ScanPlan("lookback", "few, long rows", lambda _: candidates(tiles, tune), vector)
+
+        def light(loaded: int) -> list[Config]:
+            share = _thread_elements(problem, loaded)
+            fitting = [tile for tile in tiles if tile["STEPS"] <= share * tile["THREADS"]]
+            return candidates(fitting or tiles[1:2], tune)
+
+        return ScanPlan("lookback", "few, long rows", light, vector)
 
     # Where the input or the output runs across the lanes, a tile must be wide both ways.
     fewest_lanes = WARP if problem.lanes_contiguous or problem.inner > 1 else 1
 
     def tile(elements: int, steps: int, warps: int, stages: int, loaded: int) -> Config:
-        elements = min(elements, most * warps // 4)
+        share = max(_thread_elements(problem, loaded), vector)
+        elements = min(elements, most * warps // 4, share * warps * WARP)
         steps = clamp(min(steps, whole), vector, max(elements // fewest_lanes, vector))
         lanes = min(max(elements // steps, 1), ceil_pow2(problem.lanes))
         stages = _stages(stages, lanes * steps * loaded, -(-problem.length // steps), gpu)
@@ -104,7 +110,7 @@ def _plan_rows(problem: ScanProblem, gpu: Gpu, tune: bool) -> ScanPlan:
         "row_walk",
         "it runs along memory",
         lambda loaded: candidates([tile(*shape, loaded) for shape in shapes], tune),
-        depth=vector,
+        vector,
     )
 
 
@@ -118,7 +124,11 @@ def _plan_columns(problem: ScanProblem, gpu: Gpu, tune: bool) -> ScanPlan:
     has_many_lanes = supply >= costs.many_lane_bytes_per_sm
     # Deeper strips keep more loads in flight.
     deepest = min(16 if tune and (vector < 4 or has_many_lanes) else 8, ceil_pow2(problem.length))
-    depth = min(max(floor_pow2(_STRIP_WORDS // (problem.words * vector)), 2), deepest)
+
+    def depth_for(loaded: int) -> int:
+        """The consecutive steps that one thread scans on its own."""
+        elements = min(_STRIP_WORDS // problem.words, _thread_elements(problem, loaded))
+        return min(max(floor_pow2(elements // vector), 2), deepest)
 
     shapes: tuple[tuple[int, int, int], ...]
     chunks, reason = 1, "its lanes lie side by side in memory"
@@ -133,7 +143,7 @@ def _plan_columns(problem: ScanProblem, gpu: Gpu, tune: bool) -> ScanPlan:
         shapes = _MANY_LANES_TILES if has_many_lanes else _SOME_LANES_TILES
 
     def tile(row_bytes: int, warps: int, stages: int, loaded: int) -> Config:
-        cells = warps * WARP * vector  # Each thread has one vector.
+        depth, cells = depth_for(loaded), warps * WARP * vector  # Each thread has one vector.
         strips = max(cells // min(row_bytes // itemsize, widest), 1)
         strips = min(strips, ceil_pow2(-(-problem.length // depth)), CHUNK_UNIT // depth)
         lanes, steps = min(cells // strips, widest), strips * depth
@@ -145,9 +155,14 @@ def _plan_columns(problem: ScanProblem, gpu: Gpu, tune: bool) -> ScanPlan:
         if has_many_lanes:  # With a lane for each thread, no state crosses threads.
             lanes = min(4 * WARP, widest)
             configs.append({"LANES": lanes, "STRIPS": 1, "STAGES": 1, "num_warps": 4})
-        return candidates(configs, tune)
+        return candidates([one | {"DEPTH": depth_for(loaded)} for one in configs], tune)
 
-    return ScanPlan("column_walk", reason, tiles, depth, packed, chunks)
+    return ScanPlan("column_walk", reason, tiles, packed=packed, chunks=chunks)
+
+
+def _thread_elements(problem: ScanProblem, loaded: int) -> int:
+    """`loaded` counts the bytes of every producer and consumer that is fused into the scan."""
+    return floor_pow2(4 * _THREAD_WORDS // (4 * problem.words + loaded))
 
 
 def _stages(wanted: int, tile_bytes: int, rounds: int, gpu: Gpu) -> int:

@@ -128,6 +128,13 @@ CASES = [
         lambda x, w: (x.cumsum(1) * w).sum(-1),
         lambda: (whole(3, 37, 67, 12), whole(37, 1, 12)),
     ),
+    case(
+        "round_trip",
+        lambda x, w: [
+            ((x * w).cumsum(1) * (x + w).flip(1).cumsum(1).flip(1)).sum(axis) for axis in (1, 2, 3)
+        ],
+        lambda: (whole(3, 13, 37, 1).sign(), whole(13, 1, 12).sign()),
+    ),
     case("row_walk", scans(1), lambda: [whole(37, 2051)]),
     case("lookback", scans(1), lambda: [whole(3, 300_007)]),
 ]

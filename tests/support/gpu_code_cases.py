@@ -38,6 +38,11 @@ def recurrence(gate, x):
     return torch.ops.addplug.scan(x, 1, "sum", gate, None, True, False)
 
 
+def heavy_scan(a, b, c, d, e, f):
+    scanned = (a * b + c).cumsum(1)
+    return (scanned + d) * e, scanned - f
+
+
 def sums_by_head(first, second, x):
     """As in the backward of graph attention. Triton 3.6 miscompiles stock's kernel for it."""
     return [(weight[:, :, None] * x.view(-1, 4, 32)).sum(0) for weight in (first, second)]
@@ -89,6 +94,8 @@ CASES = {
         [meta(4096, 6144) for _ in range(4)],
         False,
     ),
+    "heavy_columns": (heavy_scan, [meta(64, 512, 2048) for _ in range(6)], False),
+    "heavy_flat": (heavy_scan, [meta(2, 2**24) for _ in range(6)], False),
     "reversed_rows": (lambda x: x.flip(1).cumsum(1).flip(1), [meta(2048, 6144)], False),
     "flat": (lambda x: x.cumsum(0), [meta(2**25)], False),
     "recurrence": (recurrence, [meta(8, 2048, 1024), meta(8, 2048, 1024)], False),
