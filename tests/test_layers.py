@@ -12,6 +12,7 @@ LAYERS = [
     "hardware graph",
     "monoids",
     "library",
+    "traced_scan",
     "workarounds sites",
     "passes",
     "inductor",

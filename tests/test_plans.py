@@ -7,6 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from inductor_addplug.add.plan import plan_add
+from inductor_addplug.add.problem import AddProblem, OperandLayout
 from inductor_addplug.hardware.targets import H100, WARP, Gpu
 from inductor_addplug.report import Refusal
 from inductor_addplug.scan.plan import CHUNK_UNIT, plan_scan
@@ -167,6 +169,15 @@ def test_rows_are_padded_only_for_vector_atomics():
     points = ScatterProblem(70_000, 3 * 10**6, 3, torch.float32)
     plans = [plan_scatters([points], gpu, DEFAULT) for gpu in (H100, A100)]
     assert [plan.direct for (plan,) in plans] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "rows, columns, is_taken", [(2, 2, False), (3, 4096, False), (64, 32, True)]
+)
+def test_a_transposing_add_must_fill_its_tiles(rows, columns, is_taken):
+    layouts = (rows * columns, columns, 1), (rows * columns, 1, rows)
+    problem = AddProblem((2**20, rows, columns), tuple(OperandLayout(one, 4) for one in layouts))
+    assert isinstance(plan_add(problem, H100, DEFAULT), Refusal) != is_taken
 
 
 def test_fewer_sms_need_fewer_rows_to_be_busy():

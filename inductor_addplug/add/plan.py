@@ -11,6 +11,7 @@ from .problem import AddProblem, OperandLayout
 
 # The candidates for operands that differ in layout, as cells, columns and warps.
 _TRANSPOSING_TILES = (4096, 64, 8), (2048, 32, 4), (8192, 64, 8)
+_NARROWEST_TRANSPOSING_TILE = min(columns for _, columns, _ in _TRANSPOSING_TILES)
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ def plan_add(problem: AddProblem, gpu: Gpu, settings: Settings) -> AddPlan | Ref
         return candidates(configs, tune)
 
     if (axis := _transposed_axis(problem)) is not None:
+        is_thin = min(problem.extents[axis], width) < _NARROWEST_TRANSPOSING_TILE
+        if is_thin and not settings.takes_all:
+            return Refusal("its operands differ in layout, in planes too thin to fill a tile")
         configs = tiles(*_TRANSPOSING_TILES, rows=problem.extents[axis])
         # Finishing the shorter side first keeps both operands' DRAM pages together.
         down_first = problem.extents[axis] < width
