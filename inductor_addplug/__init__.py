@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import ops
     from .backend import inductor_configs
+    from .comparison import compare
     from .inspection import explain
 
-__all__ = ["explain", "inductor_configs", "ops"]
+__all__ = ["compare", "explain", "inductor_configs", "ops"]
 
-_HOMES = {"explain": ".inspection", "inductor_configs": ".backend"}
+_HOMES = {"compare": ".comparison", "explain": ".inspection", "inductor_configs": ".backend"}
 
 
 def __getattr__(name: str) -> Any:
