@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any
 
 import cases
+import libraries
 import models
 from inputs import NODES, Case, Inputs
+from table import WALL
 from torch import bfloat16, float32
 
 
@@ -99,10 +101,39 @@ def _models(phase: str) -> dict[str, Row]:
     }
 
 
+def _library(
+    build: Callable[[Inputs], models.Built],
+    dtype: Any = float32,
+    training: bool = True,
+    dynamic: bool = False,
+) -> Row:
+    make = partial(models.step_of, build=build, dtype=dtype, training=training, dynamic=dynamic)
+    return Row(make, is_model=True)
+
+
 _TRAINING, _INFERENCE = _models("training"), _models("inference")
-ROWS = _PLAIN | _OURS | _TRAINING | _INFERENCE
+# Mamba trains on short sequences, since stock's gradient of its scan is quadratic in the length.
+_LIBRARY_TRAINING = {
+    "PyG GCN, whole graph, training": _library(libraries.gcn),
+    "PyG GATv2, whole graph, training": _library(libraries.gatv2),
+    "PyG GraphSAGE, sampled batch, training": _library(libraries.sampled_sage, dynamic=True),
+    "PyG GINE, molecules, training": _library(libraries.molecules, dynamic=True),
+    "HF Mamba, 128 steps, bf16, training": _library(
+        partial(libraries.mamba, batch=2, length=128), bfloat16
+    ),
+    "HF deformable attention, training": _library(libraries.deformable_attention),
+}
+_LIBRARY_INFERENCE = {
+    "PyG GATv2, whole graph, inference": _library(libraries.gatv2, training=False),
+    "HF Mamba, 2,048 steps, bf16, inference": _library(
+        partial(libraries.mamba, batch=4, length=2048), bfloat16, training=False
+    ),
+}
+LIBRARY_ROWS = _LIBRARY_TRAINING | _LIBRARY_INFERENCE
+ROWS = _PLAIN | _OURS | _TRAINING | _INFERENCE | LIBRARY_ROWS
 
 _PEERS = ["eager", "stock", "max-autotune", "addplug"]
+_RIVALS = ["stock", "addplug", WALL]
 _WITH_COPY = ["copy", *_PEERS]
 _WITH_CUSPARSE = [*_WITH_COPY, "cusparse"]
 
@@ -142,8 +173,10 @@ _FUSED = [_GRAPH, _HALF_GRAPH, _COLUMNS, "cumsum, time axis, bf16", "cumsum, row
 SECTIONS = [
     Section("operators", "Operators", _WITH_COPY, [*_PLAIN]),
     Section("operators", "The operators of inductor_addplug.ops", ["copy", "addplug"], [*_OURS]),
-    Section("models", "Training step", _PEERS, [*_TRAINING]),
-    Section("models", "Inference", _PEERS, [*_INFERENCE]),
+    Section("models", "Training step", [*_PEERS, WALL], [*_TRAINING]),
+    Section("models", "Inference", [*_PEERS, WALL], [*_INFERENCE]),
+    Section("libraries", "Libraries, training", _RIVALS, [*_LIBRARY_TRAINING]),
+    Section("libraries", "Libraries, inference", _RIVALS, [*_LIBRARY_INFERENCE]),
     Section("fusion", "Fused against unfused", ["copy", "stock", "unfused", "addplug"], _FUSED),
     Section(
         "cusparse",

@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
-from table import Report, Rows, sections
+from table import Report, Rows, sections, wall_clocks
 
 _INK = "#7b838c"
 _MARKS = {
@@ -44,19 +44,22 @@ Panel = tuple[Callable[[Axes], None], int]  # how to draw it, and its height in 
 
 
 def draw(report: Report, folder: Path) -> None:
-    """Writes `headline.svg`, `memory.svg` and a chart for each part, where there are figures."""
-    charts: dict[str, list[Panel]] = {"headline": [], "memory": []}
+    """Writes the charts `headline`, `wall` and `memory`, and one a part, if they have figures."""
+    charts: dict[str, list[Panel]] = {"headline": [], "wall": [], "memory": []}
     for title, names in report["headline"].items():
         rows = {name: report["rows"].get(name, {}) for name in names}
         if rows := {name: row for name, row in rows.items() if {"stock", "addplug"} <= row.keys()}:
             charts["headline"].append((partial(_speed_ups, title, rows), len(rows)))
     for section, rows, modes in sections(report):
         title, panels = section["title"], charts.setdefault(section["part"], [])
+        if walls := wall_clocks(rows):
+            charts["wall"].append((partial(_speed_ups, f"{title}, wall clock", walls), len(walls)))
         if times := _series(rows, modes, "{}"):
             sweep = partial(_sweep, section, times), 10
             dots = partial(_dots, title, "µs", list(rows), times), len(rows)
             panels.append(sweep if section["axis"] else dots)
-        if section["part"] == "models" and (peaks := _series(rows, modes, "{} peak MiB")):
+        is_of_models = section["part"] in ("models", "libraries")
+        if is_of_models and (peaks := _series(rows, modes, "{} peak MiB")):
             dots = partial(_dots, title, "peak memory, MiB", list(rows), peaks), len(rows)
             charts["memory"].append(dots)
     with matplotlib.rc_context(_STYLE):

@@ -1,40 +1,23 @@
 """What a call costs on a GPU, and the stand-in that rehearses a run without one."""
 
-import time
-from collections.abc import Callable
-from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-from torch.profiler import ProfilerActivity, profile
 
+from inductor_addplug.comparison import meters
+from inductor_addplug.comparison.meters import Call
 from inductor_addplug.hardware.timing import device_microseconds
-
-Call = Callable[[], Any]
 
 
 class Gpu:
     name = "cuda"
     microseconds = staticmethod(device_microseconds)
+    peak_mib = staticmethod(meters.peak_mib)
 
     def launches(self, call: Call) -> list[str]:
         """The names of the kernels, copies and fills."""
-        with profile(activities=[ProfilerActivity.CUDA]) as trace:
-            call()
-            torch.cuda.synchronize()
-        return [
-            event.name
-            for event in trace.events()
-            if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
-        ]
-
-    def peak_mib(self, call: Call) -> float | None:
-        """Beyond what was allocated before: results count, inputs and weights do not."""
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        call()
-        return (torch.cuda.max_memory_allocated() - before) / 2**20
+        return [event.name for event in meters.device_events(call)]
 
     def recover(self) -> bool:
         """Frees memory for other processes. False if a kernel's fault has ruined the context."""
@@ -58,9 +41,7 @@ class Interpreter:
         torch._inductor.config.cpu_backend = "triton"
 
     def microseconds(self, call: Call, lead_ms: float = 0) -> float:
-        began = time.perf_counter()
-        call()
-        return 1e6 * (time.perf_counter() - began)
+        return 1e6 * meters.seconds(call, 1)
 
     def launches(self, call: Call) -> list[str]:
         original = CachingAutotuner.run

@@ -17,6 +17,7 @@ class Case:
     args: tuple[Tensor, ...]
     reference: Callable[..., Tensor] | None = None  # judges in float64, where `fn` cannot
     any_order: bool = False  # the result is right in any order, so it is judged sorted
+    dynamic: bool = False  # in real use the sizes change at every step
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,10 @@ from cases import adjacency
 from catalogue import Row
 from devices import Gpu, Interpreter
 from inputs import Case, Inputs
+from table import WALL
 from torch import Tensor, nn
+
+from inductor_addplug.comparison import meters
 
 Device = Gpu | Interpreter
 Run = Callable[..., Tensor]
@@ -21,7 +24,7 @@ _MODEL_LEAD_MS = 30  # enough to launch a training step while the other workers 
 
 
 def _compiled(case: Case, **settings: Any) -> Run:
-    return torch.compile(case.fn, fullgraph=True, dynamic=False, **settings)
+    return torch.compile(case.fn, fullgraph=True, dynamic=case.dynamic, **settings)
 
 
 def _unfused(case: Case) -> Run:
@@ -47,17 +50,10 @@ _RUNS: dict[str, Callable[[Case], Run]] = {
 
 def measure(row: Row, mode: str, make: Inputs, device: Device) -> dict[str, Any]:
     """The figures by their keys in the report."""
-    torch.use_deterministic_algorithms(False)
-    torch.manual_seed(0)
     if mode == "copy":
         return {mode: _copy_microseconds(row, make, device)}
-    with torch.device(device.name):
-        case = row.make(make)
-
-    torch.use_deterministic_algorithms(row.deterministic)
-    run, leaves = _RUNS[mode](case), _leaves(case)
-    seed = torch.randn_like(run(*case.args)) if leaves else None
-    call = partial(_step, run, case.args, leaves, seed)
+    case = _made(row, make, device)
+    call, seed = _step_in(mode, case)
     got = call()
     repeats = all(map(torch.equal, got, call()))
     time = device.microseconds(call, **({"lead_ms": _MODEL_LEAD_MS} if row.is_model else {}))
@@ -71,6 +67,38 @@ def measure(row: Row, mode: str, make: Inputs, device: Device) -> dict[str, Any]
     torch.use_deterministic_algorithms(False)
     figures |= _errors(case, got, seed)
     return {mode: time} | {f"{mode} {key}": value for key, value in figures.items()}
+
+
+def compiled_steps(row: Row, make: Inputs, device: Device) -> dict[str, meters.Call]:
+    """Stock's step and the plugin's, on one model. Neither has anything left to compile."""
+    case = _made(row, make, device)
+    steps = {mode: _step_in(mode, case)[0] for mode in ("stock", "addplug")}
+    for step in steps.values():
+        step()
+    return steps
+
+
+def wall_clock(steps: dict[str, meters.Call]) -> dict[str, Any]:
+    for step in steps.values():
+        step()  # It takes back the memory that it gave up while it waited.
+    blocks = {mode: partial(meters.seconds, step) for mode, step in steps.items()}
+    return {WALL: meters.wall_microseconds(blocks)}
+
+
+def _made(row: Row, make: Inputs, device: Device) -> Case:
+    torch.use_deterministic_algorithms(False)
+    torch.manual_seed(0)
+    with torch.device(device.name):
+        case = row.make(make)
+    torch.use_deterministic_algorithms(row.deterministic)
+    return case
+
+
+def _step_in(mode: str, case: Case) -> tuple[meters.Call, Tensor | None]:
+    """The step, and the seed of its backward."""
+    run, leaves = _RUNS[mode](case), _leaves(case)
+    seed = torch.randn_like(run(*case.args)) if leaves else None
+    return partial(_step, run, case.args, leaves, seed), seed
 
 
 def _leaves(case: Case) -> list[Tensor]:
@@ -108,6 +136,7 @@ def _distance(got: list[Tensor], want: list[Tensor]) -> float:
 
 def _copy_microseconds(row: Row, make: Inputs, device: Device) -> float:
     """The time of a copy that reads and writes as many bytes as the case must."""
+    torch.use_deterministic_algorithms(False)
     with torch.device("meta"):
         case = row.make(make)
     result, leaves = case.fn(*case.args), _leaves(case)

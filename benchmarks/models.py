@@ -152,8 +152,14 @@ def sequence_model(make: Inputs, block: type[nn.Module], batch: int, length: int
 
 
 def step_of(
-    make: Inputs, build: Callable[[Inputs], Built], dtype: torch.dtype, training: bool
+    make: Inputs,
+    build: Callable[[Inputs], Built],
+    dtype: torch.dtype,
+    training: bool,
+    dynamic: bool = False,
 ) -> Case:
     model, args = build(make)
-    model.to(dtype).train(training).requires_grad_(training)
-    return Case(model, tuple(arg.to(dtype) if arg.is_floating_point() else arg for arg in args))
+    # Some libraries' layers ignore the default device.
+    model.to(args[0].device, dtype).train(training).requires_grad_(training)
+    args = tuple(arg.to(dtype) if arg.is_floating_point() else arg for arg in args)
+    return Case(model, args, dynamic=dynamic)

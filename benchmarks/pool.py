@@ -4,11 +4,13 @@ import multiprocessing
 import os
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 from catalogue import ROWS
+from table import WALL
 
 Cell = tuple[str, str]  # a row's name and a mode
 
@@ -21,17 +23,27 @@ _ENVIRONMENT = {
 
 
 def measured(
+    cells: Sequence[Cell], workers: int, tiny: bool
+) -> Iterator[tuple[Cell, dict[str, Any]]]:
+    """Each cell with its figures, as they come.
+
+    The wall clock comes last, when the caches are full, in new processes that have not profiled.
+    """
+    os.environ.update(_ENVIRONMENT)
+    yield from _shared_out([cell for cell in cells if cell[1] != WALL], workers, tiny)
+    yield from _shared_out([cell for cell in cells if cell[1] == WALL], workers, tiny)
+
+
+def _shared_out(
     cells: Iterable[Cell], workers: int, tiny: bool
 ) -> Iterator[tuple[Cell, dict[str, Any]]]:
-    """Each cell with its figures, as they come."""
-    os.environ.update(_ENVIRONMENT)
     waiting = deque(_jobs(cells))
     idle: list[Connection] = []
     busy: dict[Connection, list[Cell]] = {}
-    with tempfile.NamedTemporaryFile(prefix="addplug-gpu-") as lock:
+    with tempfile.TemporaryDirectory(prefix="addplug-locks-") as locks:
         while waiting or busy:
             while waiting and len(busy) < workers:
-                pipe = idle.pop() if idle else _start(lock.name, tiny)
+                pipe = idle.pop() if idle else _start(Path(locks), tiny)
                 busy[pipe] = waiting.popleft()
                 pipe.send(busy[pipe][0])
             (pipe, *_) = wait(busy)
@@ -64,10 +76,10 @@ def _lateness(cell: Cell) -> tuple[int, bool]:
     return stage, not ROWS[name].is_model
 
 
-def _start(lock_path: str, tiny: bool) -> Connection:
+def _start(locks: Path, tiny: bool) -> Connection:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    context.Process(target=_serve, args=(theirs, lock_path, tiny), daemon=True).start()
+    context.Process(target=_serve, args=(theirs, locks, tiny), daemon=True).start()
     theirs.close()
     return ours
 

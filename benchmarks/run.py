@@ -11,12 +11,15 @@ import re
 import sys
 import time
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
-from catalogue import HEADLINE, MODES, PARTS, SECTIONS
+from catalogue import HEADLINE, LIBRARY_ROWS, MODES, PARTS, SECTIONS
+from libraries import PACKAGES
 from pool import measured
-from table import Report, markdown
+from table import WALL, Report, markdown
 
 from inductor_addplug.hardware.targets import interpreting
 
@@ -25,9 +28,9 @@ _GPU_BYTES_A_WORKER = 4.5 * 2**30
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    option = parser.add_argument
+    option, usual = parser.add_argument, [part for part in PARTS if part != "libraries"]
     option("--only", default="", help="a regular expression on the cases' names")
-    option("--parts", nargs="+", choices=PARTS, default=PARTS, help="by default all")
+    option("--parts", nargs="+", choices=PARTS, default=usual, help="by default all but libraries")
     option("--modes", nargs="+", choices=MODES, default=MODES, help="by default all")
     option("--jobs", type=int, help="processes that compile at once; by default as many as fit")
     option("--json", type=Path, help="also write the figures here, after each one")
@@ -90,6 +93,9 @@ def benchmark(options: argparse.Namespace, files: list[Path]) -> Report:
     if not chosen:
         sys.exit("No case matches --only, --parts and --modes.")
     cells = [(name, mode) for name, mode in chosen if mode not in rows.get(name, {})]
+    needed = PACKAGES if any(name in LIBRARY_ROWS for name, _ in cells) else ()
+    if missing := [package for package in needed if not find_spec(package)]:
+        sys.exit(f"The library models need {' and '.join(missing)}: install the `libraries` extra.")
     save(report, files)
     began = time.monotonic()
     results = measured(cells, options.jobs or room, options.tiny)
@@ -97,10 +103,22 @@ def benchmark(options: argparse.Namespace, files: list[Path]) -> Report:
         rows.setdefault(name, {}).pop(f"{mode} failed", None)
         rows[name] |= figures
         save(report, files)
-        outcome = f"{figures[mode]:,.0f} µs" if mode in figures else repr(figures[f"{mode} failed"])
         progress = f"[{number}/{len(cells)}, {time.monotonic() - began:.0f} s]"
-        print(f"{progress} {name}: {mode} {outcome}", file=sys.stderr)
+        print(f"{progress} {name}: {mode} {outcome(mode, figures)}", file=sys.stderr)
     return report
+
+
+def outcome(mode: str, figures: dict[str, Any]) -> str:
+    if mode not in figures:
+        return repr(figures[f"{mode} failed"])
+    times = figures[mode].values() if mode == WALL else [figures[mode]]
+    return " against ".join(f"{time:,.0f} µs" for time in times)
+
+
+def is_our_failure(row: dict[str, Any]) -> bool:
+    """The wall clock runs both backends, so stock's failure is its failure too."""
+    ours = ["addplug", "unfused", *([] if "stock failed" in row else [WALL])]
+    return any(f"{mode} failed" in row for mode in ours)
 
 
 def save(report: Report, files: list[Path]) -> None:
@@ -124,8 +142,7 @@ def main() -> int:
         save(report, files)
         (options.out / "results.md").write_text(markdown(report), encoding="utf-8")
         draw(report, options.out)
-    failures = {"addplug failed", "unfused failed"}
-    return int(any(failures & row.keys() for row in report["rows"].values()))
+    return int(any(map(is_our_failure, report["rows"].values())))
 
 
 if __name__ == "__main__":

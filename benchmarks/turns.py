@@ -1,12 +1,14 @@
 """Lets processes compile side by side, yet time and tune with the GPU to themselves.
 
 A process holds a file lock for all that it does on the GPU, and lets go only while it compiles.
+The wall clock needs idle cores too, so a second lock stands for the host.
 """
 
 import contextlib
 import fcntl
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,8 +20,9 @@ from inductor_addplug.hardware.timing import device_microseconds
 
 
 class Turns:
-    def __init__(self, lock_path: str) -> None:
-        self._lock, self._state = os.open(lock_path, os.O_RDONLY), fcntl.LOCK_UN
+    def __init__(self, folder: Path) -> None:
+        self._lock, self._state = os.open(folder / "gpu", os.O_CREAT), fcntl.LOCK_UN
+        self._host = folder / "host"
         # Coordinate descent compiles in the middle of a call.
         CachingAutotuner._precompile_config = self._aside()(CachingAutotuner._precompile_config)
         benchmarker.benchmark_gpu = self._tuning_milliseconds
@@ -30,6 +33,13 @@ class Turns:
     def together(self) -> contextlib.AbstractContextManager[None]:
         """For work whose time does not matter. It still waits for whoever is alone."""
         return self._as(fcntl.LOCK_SH)
+
+    @contextlib.contextmanager
+    def on_the_host(self, alone: bool = False) -> Iterator[None]:
+        """Take it before the GPU, or two processes could wait for each other."""
+        with self._host.open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+            yield
 
     def forget_compilations(self) -> None:
         """Resets Dynamo, which also drops its callbacks."""

@@ -7,11 +7,12 @@ import os
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 import torch
-from support.harness import compilations
+from support.harness import DEVICE, compilations
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
@@ -66,6 +67,45 @@ def test_a_tiny_run_writes_figures_tables_and_charts(main, tmp_path, capsys):
     assert f"| {CUMSUM} | {scan['copy']:,.0f} | {scan['stock']:,.0f} |" in table
     assert {CUMSUM, "unfused", "addplug"} <= words(tmp_path / "fusion.svg")
     assert "add, dense, bf16" in words(tmp_path / "headline.svg")
+
+
+@pytest.mark.slow
+def test_a_library_model_is_timed_by_the_wall_clock_last(main, tmp_path, capsys):
+    name = "PyG GCN, whole graph, training"
+    status = main(
+        "--tiny", "--parts", "libraries", "--only", name, "--jobs", "1", "--out", tmp_path
+    )
+    table, progress = capsys.readouterr()
+    assert status == 0 and f"{name}: wall " in progress.splitlines()[-1], progress
+
+    row = json.loads((tmp_path / "results.json").read_text())["rows"][name]
+    assert row["addplug our kernels"] and 0 < row["addplug gradient error"] < 1e-5
+    assert f"| {name} | {row['wall']['stock']:,.0f} | {row['wall']['addplug']:,.0f} |" in table
+    assert "PyG GCN, whole graph" in words(tmp_path / "wall.svg")
+
+
+@pytest.mark.parametrize(("stock", "status"), [({"stock": 1.0}, 1), ({"stock failed": "no"}, 0)])
+def test_the_wall_clock_stands_beside_device_time(main, module, monkeypatch, capsys, stock, status):
+    def measured(cells, *_):
+        assert not any(name.startswith("PyG") for name, _ in cells)  # They are optional.
+        yield ("GCN, training", "stock"), {"stock": 2700.0}
+        yield ("GCN, training", "addplug"), {"addplug": 1000.0}
+        yield ("GCN, training", "wall"), {"wall": {"stock": 3000.0, "addplug": 2000.0}}
+        yield ("GAT, training", "stock"), stock
+        yield ("GAT, training", "wall"), {"wall failed": "no"}
+
+    monkeypatch.setattr(module("run"), "measured", measured)
+    assert main("--tiny") == status
+    table = capsys.readouterr().out
+    assert "| GCN, training | 3,000 | 2,000 | 1.50 | 0.90 | 0.50 |" in table
+    assert "| GCN, training | 2,700 | 1,000 | 2.70 |" in table
+    assert "| GAT, training | failed | failed |" in table
+
+
+def test_a_missing_library_is_named(main, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(SystemExit, match="transformers: install the `libraries` extra"):
+        main("--tiny", "--parts", "libraries")
 
 
 def test_a_killed_run_keeps_its_figures_and_resumes(main, module, monkeypatch, tmp_path, capsys):
@@ -140,41 +180,73 @@ def measure(module, monkeypatch):
     devices, tiny = module("devices"), module("inputs").Inputs(tiny=True)
     with torch._inductor.config.patch(cpu_backend="cpp"):  # the interpreter changes it
         device = devices.Gpu() if torch.cuda.is_available() else devices.Interpreter()
-        yield lambda name, mode: module("worker")._attempt(name, mode, tiny, device)
+        attempt, rows = module("worker")._attempt, module("catalogue").ROWS
+        yield lambda name, mode: attempt(
+            mode, module("measure").measure, rows[name], mode, tiny, device
+        )
 
 
-def test_every_model_agrees_with_float64_in_eager(module, measure):
-    for name, row in module("catalogue").ROWS.items():
-        if row.is_model:
+@pytest.mark.parametrize("of_libraries", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_every_model_agrees_with_float64_in_eager(module, measure, of_libraries):
+    catalogue = module("catalogue")
+    for name, row in catalogue.ROWS.items():
+        if row.is_model and (name in catalogue.LIBRARY_ROWS) == of_libraries:
             figures = measure(name, "eager")
             assert 0 < figures["eager error"] < (0.02 if "bf16" in name else 1e-4), name
             assert ("eager gradient error" in figures) == name.endswith("training")
+
+
+@pytest.mark.slow
+def test_each_library_model_is_one_graph(module):
+    for name, row in module("catalogue").LIBRARY_ROWS.items():
+        with torch.device(DEVICE):
+            case = row.make(module("inputs").Inputs(tiny=True))
+        compiled = torch.compile(case.fn, backend="eager", fullgraph=True, dynamic=case.dynamic)
+        assert compiled(*case.args).requires_grad == name.endswith("training")
 
 
 def test_a_failure_fills_its_cell(measure):
     assert measure(CUMSUM, "cusparse").keys() == {"cusparse failed"}
 
 
+def refuses(lock, state):
+    with open(lock) as other:
+        try:
+            fcntl.flock(other, state | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def test_the_wall_clock_waits_until_no_one_compiles(module, monkeypatch, tmp_path):
+    def held(*_):
+        seen.append([refuses(tmp_path / "host", way) for way in (fcntl.LOCK_SH, fcntl.LOCK_EX)])
+
+    seen, worker = [], module("worker")
+    monkeypatch.setattr(benchmarker, "benchmark_gpu", benchmarker.benchmark_gpu)
+    monkeypatch.setattr(CachingAutotuner, "_precompile_config", CachingAutotuner._precompile_config)
+    monkeypatch.setattr(worker, "compiled_steps", held)
+    monkeypatch.setattr(worker, "wall_clock", held)
+    device = SimpleNamespace(recover=lambda: True)
+    worker._by_the_wall_clock(None, None, device, module("turns").Turns(tmp_path))
+    held()
+    assert seen == [[False, True], [True, True], [False, False]]
+
+
 def test_the_gpu_is_held_except_to_compile(module, measure, monkeypatch, tmp_path):
     def is_held():
-        with open(tmp_path / "lock") as other:
-            try:
-                fcntl.flock(other, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
-        return False
+        return refuses(tmp_path / "gpu", fcntl.LOCK_SH)
 
     def watch(owner, name):
         original, seen = getattr(owner, name), set()
         monkeypatch.setattr(owner, name, lambda *a, **k: seen.add(is_held()) or original(*a, **k))
         return seen
 
-    (tmp_path / "lock").touch()
     monkeypatch.setattr(benchmarker, "benchmark_gpu", benchmarker.benchmark_gpu)
     launching = watch(CachingAutotuner, "run")
     compiling = watch(GraphLowering, "compile_to_module")
     assembling = watch(CachingAutotuner, "_precompile_config")
-    turns = module("turns").Turns(str(tmp_path / "lock"))
+    turns = module("turns").Turns(tmp_path)
     turns.forget_compilations()
     before = compilations()
     with turns.alone():

@@ -62,7 +62,8 @@ def test_the_guides_mamba_does_not_unroll_its_loop(scatters_and_scans, monkeypat
     calls, scan = [], home.associative_scan
     monkeypatch.setattr(home, "associative_scan", noted)
     mamba = importlib.import_module("transformers.models.mamba.modeling_mamba")
-    # The sample replaces it, and this puts it back.
-    monkeypatch.setattr(mamba, "is_torchdynamo_exporting", mamba.is_torchdynamo_exporting)
+    # The sample replaces this function, and the benchmarks may have done so already.
+    original = importlib.import_module("transformers.utils.import_utils").is_torchdynamo_exporting
+    monkeypatch.setattr(mamba, "is_torchdynamo_exporting", original)
     assert bool(scatters_and_scans(MAMBA)) == (DEVICE == "cuda")
     assert calls == [2]
