@@ -22,7 +22,7 @@ LAYERS = [
     "npu_backend",
     "hooks",
     "backend",
-    "inspection default_backend ops",
+    "inspection comparison default_backend ops",
     "selfcheck autoload entry_point",
     "npu_first __init__ __main__",
 ]
