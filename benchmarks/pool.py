@@ -14,7 +14,7 @@ from table import WALL
 
 Cell = tuple[str, str]  # a row's name and a mode
 
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "ADDPLUG": "0",  # or stock would not be stock
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # deterministic algorithms ask for it
     "OMP_NUM_THREADS": "1",
@@ -29,7 +29,7 @@ def measured(
 
     The wall clock comes last, when the caches are full, in new processes that have not profiled.
     """
-    os.environ.update(_ENVIRONMENT)
+    os.environ.update(ENVIRONMENT)
     yield from _shared_out([cell for cell in cells if cell[1] != WALL], workers, tiny)
     yield from _shared_out([cell for cell in cells if cell[1] == WALL], workers, tiny)
 

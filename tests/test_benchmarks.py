@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from support.harness import DEVICE, compilations
+from support.harness import DEVICE, compilations, python
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
@@ -256,3 +256,32 @@ def test_the_gpu_is_held_except_to_compile(module, measure, monkeypatch, tmp_pat
             CachingAutotuner._precompile_config(None, None)
     assert (launching, compiling, assembling, is_held()) == ({True}, {False}, {False}, False)
     assert compilations() == before + 1
+
+
+def test_the_large_programs_are_valid_and_keep_to_their_size(module):
+    for seed in range(200):
+        program = module("large_programs").draw(seed, 2**10)
+        args = program.arguments(program.sizes)
+        assert max(arg.numel() for arg in args) <= 2**11, program
+        assert all(result.numel() for result in program.function()(*args)), program
+
+
+@pytest.mark.parametrize(
+    "stock, ours, is_cliff",
+    [
+        (100, 130, True),
+        (100, 120, False),
+        (5, 14, False),
+        (9, "failed", True),
+        ("failed", 9, False),
+    ],
+)
+def test_a_cliff_is_much_slower_or_fails(module, stock, ours, is_cliff):
+    outcome = module("cliffs").Outcome(7, None, stock, ours)
+    assert outcome.is_cliff == is_cliff == str(outcome).startswith("CLIFF 7")
+
+
+@pytest.mark.slow
+def test_the_search_for_cliffs_times_both_backends():
+    done = python(str(BENCHMARKS / "cliffs.py"), "0", "3", "--tiny")
+    assert "in 3 programs" in done.stdout and done.stdout.count(" µs") == 6, done.stderr[-2000:]

@@ -1,0 +1,117 @@
+"""Searches for large programs that are slower under the plugin than under stock, in device time.
+
+`python benchmarks/cliffs.py 0 300` times those programs, and prints the worst. The status is 1 if
+any is a cliff, or fails under the plugin.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from large_programs import Program, draw
+from pool import ENVIRONMENT
+from run import survey
+
+_MOST_ELEMENTS, _MOST_TINY_ELEMENTS = 2**25, 2**10
+# A cliff is slower than stock by both of these.
+_RATIO, _MICROSECONDS = 0.8, 10
+
+
+class Outcome(NamedTuple):
+    """Each backend has its microseconds, or the text of its error."""
+
+    seed: int
+    program: Program
+    stock: float | str
+    addplug: float | str
+
+    @property
+    def ratio(self) -> float:
+        if isinstance(self.addplug, str):
+            return 0
+        return float("inf") if isinstance(self.stock, str) else self.stock / self.addplug
+
+    @property
+    def is_cliff(self) -> bool:
+        if isinstance(self.addplug, str) or isinstance(self.stock, str):
+            return isinstance(self.addplug, str)
+        return self.ratio < _RATIO and self.addplug - self.stock > _MICROSECONDS
+
+    def __str__(self) -> str:
+        stock, ours = (t if isinstance(t, str) else f"{t:,.0f} µs" for t in self[2:])
+        title = "CLIFF" if self.is_cliff else "program"
+        return f"{title} {self.seed}: stock {stock}, addplug {ours}\n    {self.program}"
+
+
+@cache
+def _workplace(locks: Path) -> tuple[Any, Any]:
+    # Only the workers need Inductor.
+    from devices import Gpu, Interpreter
+    from turns import Turns
+
+    from inductor_addplug.hardware.targets import interpreting
+
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    return Interpreter() if interpreting() else Gpu(), Turns(locks)
+
+
+def timed(seed: int, most_elements: int, locks: Path) -> Outcome:
+    program, (device, turns) = draw(seed, most_elements), _workplace(locks)
+
+    def under(backend: str) -> float | str:
+        turns.forget_compilations()
+        run = torch.compile(program.function(), backend=backend, dynamic=bool(program.first_sizes))
+        with turns.alone():
+            try:
+                for sizes in filter(None, (program.first_sizes, program.sizes)):
+                    torch.use_deterministic_algorithms(False)
+                    torch.manual_seed(seed)
+                    with torch.device(device.name):
+                        call = partial(run, *program.arguments(sizes))
+                    torch.use_deterministic_algorithms(program.deterministic)
+                    call()
+                return device.microseconds(call)
+            except RuntimeError as error:  # Failures to compile and to launch are among these.
+                return f"failed ({type(error).__name__}: {str(error).splitlines()[0]})"
+            finally:
+                call = None
+                device.recover()
+
+    return Outcome(seed, program, under("inductor"), under("addplug"))
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int)
+    parser.add_argument("end", type=int)
+    parser.add_argument("--worst", type=int, default=10, help="how many to print beside the cliffs")
+    parser.add_argument("--tiny", action="store_true", help="rehearse at tiny sizes; needs no GPU")
+    options = parser.parse_args()
+    card, workers = survey(options.tiny)
+    os.environ.update(ENVIRONMENT)
+    outcomes = []
+    with (
+        tempfile.TemporaryDirectory(prefix="addplug-locks-") as locks,
+        ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool,
+    ):
+        most = _MOST_TINY_ELEMENTS if options.tiny else _MOST_ELEMENTS
+        one = partial(timed, most_elements=most, locks=Path(locks))
+        for outcome in pool.map(one, range(options.first, options.end)):
+            print(outcome, file=sys.stderr, flush=True)  # A run that is cut short keeps these.
+            outcomes.append(outcome)
+    outcomes.sort(key=lambda outcome: (not outcome.is_cliff, outcome.ratio))
+    cliffs = sum(outcome.is_cliff for outcome in outcomes)
+    print(f"{card}: {cliffs} cliffs in {len(outcomes)} programs. The worst come first.")
+    print(*outcomes[: cliffs + options.worst], sep="\n")
+    return cliffs > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
