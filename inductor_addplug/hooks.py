@@ -68,6 +68,7 @@ def claim(graph: Graph, settings: Settings) -> None:
     settings = with_torch_modes(settings)
     scatter.follow_links(graph)
     _split_totals(graph, settings)
+    _spell_out_hidden(graph, settings)
     survey.see_sites(graph.nodes)
     for node in graph.nodes:
         family = lowerings.family_of(node)
@@ -85,6 +86,19 @@ def schedule(nodes: Sequence[Any], settings: Settings) -> None:
 
     survey.see_schedule(nodes)
     install_scheduling(nodes, lambda device: _is_ours(device, settings), pointwise_launch)
+
+
+def _spell_out_hidden(graph: Graph, settings: Settings) -> None:
+    for node in [node for node in graph.nodes if node.target in lowerings.HIDDEN]:
+        target = _target("scatter", device_of(node), settings)
+        if isinstance(target, Ascend):
+            target = Refusal("on an NPU it stays with torch_npu")
+        refusal = target if isinstance(target, Refusal) else obstacle(node)
+        made = refusal or lowerings.HIDDEN[node.target](node, target, settings)
+        if isinstance(made, Refusal):
+            report.record(node, None, made.reason)
+        elif "scatter" not in map(lowerings.family_of, made):
+            report.record(node, None, "it is spelt as gathers, which fuse with their neighbours")
 
 
 def _split_totals(graph: Graph, settings: Settings) -> None:

@@ -14,6 +14,8 @@ from . import library, scan, scatter
 from .graph.nodes import arguments
 from .hardware.targets import Gpu
 from .passes import embedding_backward
+from .report import Refusal
+from .scatter import hidden
 from .settings import Settings
 from .sites import add as adds
 from .sites import scan as scans
@@ -69,6 +71,13 @@ FORMS: dict[Any, Form] = {
 REWRITES: dict[Any, Callable[..., Sequence[Node]]] = {
     aten.embedding_dense_backward.default: embedding_backward.rewrite_dense_backward,
     aten._unsafe_masked_index_put_accumulate.default: embedding_backward.rewrite_masked_put,
+}
+
+# These are scatters under other names. On a GPU they are spelt out before anything is claimed.
+HIDDEN: dict[Any, Callable[[Node, Gpu, Settings], list[Node] | Refusal]] = {
+    aten.grid_sampler_2d_backward.default: hidden.take_grid_sample,
+    aten.grid_sampler_3d_backward.default: hidden.take_grid_sample,
+    aten.cudnn_grid_sampler_backward.default: hidden.take_grid_sample,
 }
 
 

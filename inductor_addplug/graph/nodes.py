@@ -41,7 +41,7 @@ def value(argument: Any) -> Any:
 
 def device_of(node: Node) -> torch.device:
     """The device of the node's first result."""
-    return tree_leaves(value(node))[0].device
+    return next(fake for fake in tree_leaves(value(node)) if fake is not None).device
 
 
 def arguments(node: Node) -> dict[str, Any]:

@@ -77,6 +77,10 @@ class Costs:
     bag_elements: int = 2**24  # ATen's `embedding_bag` takes one launch, and ours two or more.
     sddmm_elements: int = 2**26  # Smaller tables stay cached, so stock's reduction does as well.
 
+    # Scatters that ATen runs under other names. These are estimates, set on the side of ATen.
+    sampled_elements: int = 2**24  # of the result of `grid_sample`
+    sampled_points_per_pixel: int = 2
+
     # Scans. A scan is left to stock if it is both small and short.
     small_scan_elements: int = 2**16
     short_scan_length: int = 128

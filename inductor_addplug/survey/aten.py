@@ -1,6 +1,6 @@
 """Operators that scatter or scan inside ATen, and how each can be spelt so that we take it."""
 
-_GATHER_CORNERS = "Index the corners and weight them yourself; we take the backward of indexing."
+_DECLINED = "The table above says why. The option addplug.force takes what is left only for speed."
 _SEGMENTS = (
     "Use index_add or scatter_reduce. The index is "
     "repeat_interleave(lengths, output_size=len(data))."
@@ -13,9 +13,9 @@ SPARSE = (
 )
 
 ADVICE = {
-    "grid_sampler_2d_backward": _GATHER_CORNERS,
-    "grid_sampler_3d_backward": _GATHER_CORNERS,
-    "cudnn_grid_sampler_backward": _GATHER_CORNERS,
+    "grid_sampler_2d_backward": _DECLINED,
+    "grid_sampler_3d_backward": _DECLINED,
+    "cudnn_grid_sampler_backward": _DECLINED,
     "segment_reduce": _SEGMENTS,
     "_segment_reduce_backward": _SEGMENTS,
     "histc": _HISTOGRAM,
