@@ -14,6 +14,7 @@ from .hardware.targets import Ascend, Gpu, target_of
 from .inductor.launch import Launch
 from .inductor.retarget import obstacle
 from .inductor.scheduling import install_scheduling
+from .passes.bincount_type import correct_bincount
 from .passes.cumprod_gradient import differentiate_by_scan
 from .passes.extremes import store_compared_operands
 from .passes.function_scan_gradient import differentiate_by_adjoints
@@ -32,6 +33,8 @@ def correct_captured(module: GraphModule, settings: Settings) -> None:
         family = "scatter" if name_of(node).startswith("index_add") else "add"
         if _is_enabled(family, device, settings):
             fold_alpha(node)
+        if isinstance(_target("scatter", device, settings), Gpu):
+            correct_bincount(node)
         if _is_enabled("scan", device, settings):
             differentiate_by_scan(node, forward_mode)
             differentiate_by_adjoints(node, forward_mode)
@@ -93,12 +96,10 @@ def _spell_out_hidden(graph: Graph, settings: Settings) -> None:
         target = _target("scatter", device_of(node), settings)
         if isinstance(target, Ascend):
             target = Refusal("on an NPU it stays with torch_npu")
-        refusal = target if isinstance(target, Refusal) else obstacle(node)
-        made = refusal or lowerings.HIDDEN[node.target](node, target, settings)
-        if isinstance(made, Refusal):
-            report.record(node, None, made.reason)
-        elif "scatter" not in map(lowerings.family_of, made):
-            report.record(node, None, "it is spelt as gathers, which fuse with their neighbours")
+        if isinstance(target, Refusal):
+            report.record(node, None, target.reason)
+        elif refusal := obstacle(node) or lowerings.HIDDEN[node.target](node, target, settings):
+            report.record(node, None, refusal.reason)
 
 
 def _split_totals(graph: Graph, settings: Settings) -> None:

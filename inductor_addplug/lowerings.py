@@ -74,10 +74,12 @@ REWRITES: dict[Any, Callable[..., Sequence[Node]]] = {
 }
 
 # These are scatters under other names. On a GPU they are spelt out before anything is claimed.
-HIDDEN: dict[Any, Callable[[Node, Gpu, Settings], list[Node] | Refusal]] = {
+HIDDEN: dict[Any, Callable[[Node, Gpu, Settings], Refusal | None]] = {
     aten.grid_sampler_2d_backward.default: hidden.take_grid_sample,
     aten.grid_sampler_3d_backward.default: hidden.take_grid_sample,
     aten.cudnn_grid_sampler_backward.default: hidden.take_grid_sample,
+    aten.histc.default: hidden.take_histc,
+    aten.bincount.default: hidden.take_bincount,
 }
 
 

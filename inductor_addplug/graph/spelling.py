@@ -15,37 +15,36 @@ from . import building
 from .nodes import context_of, reached, value, viewed
 
 
-def spell_out(node: Node, function: Callable[..., Any], *operands: Any) -> list[Node]:
-    """Replaces the node by `function(*operands)`, and returns the new nodes.
+def spell_out(node: Node, function: Callable[..., Any], *operands: Any) -> None:
+    """Replaces the node by `function(*operands)`, which must give its dtypes and strides."""
+    results = call_traced(node, function, *operands)
+    if isinstance(results, Node):
+        building.replace(node, results)
+        return
+    for user in list(node.users):
+        building.replace(user, results[user.args[1]])
+    node.graph.erase_node(node)
+    building.erase_unused(set(results))
 
-    The function must give the node's dtypes and strides. A result that nothing reads may be None.
-    """
+
+def call_traced(place: Node, function: Callable[..., Any], *operands: Any) -> Any:
+    """New nodes just before `place`, and with its marks. Returns those of the results."""
     sources = [operand for operand in operands if isinstance(operand, Node)]
     traced = _trace(function, operands, sources)
     (results,) = traced.output_node().args
-    if isinstance(results, Node):
-        wanted = {node: results}
-    else:
-        wanted = {user: results[user.args[1]] for user in node.users if user.users}
-    needed = set(reached(wanted.values(), lambda step: step.all_input_nodes))
-    owners = set(map(viewed, wanted.values()))
+    needed = set(reached(tree_leaves(results), lambda step: step.all_input_nodes))
+    owners = set(map(viewed, tree_leaves(results)))
     copies = dict(zip(traced.find_nodes(op="placeholder"), sources, strict=True))
-    made = []
     for step in (step for step in traced.nodes if step in needed and step not in copies):
         call = step.target, *map_arg((step.args, step.kwargs), copies.__getitem__)
-        if step not in owners and (twin := _earlier_twin(node, value(step), *call)):
+        if step not in owners and (twin := _earlier_twin(place, value(step), *call)):
             copies[step] = twin
             continue
-        with node.graph.inserting_before(node):
-            made.append(copies.setdefault(step, node.graph.call_function(*call)))
-        building.inherit_marks(made[-1], node)
-        made[-1].meta["val"] = value(step)
-    for old, result in wanted.items():
-        building.replace(old, copies[result])
-    if not node._erased:
-        for unread in [*node.users, node]:
-            node.graph.erase_node(unread)
-    return made
+        with place.graph.inserting_before(place):
+            copies[step] = place.graph.call_function(*call)
+        building.inherit_marks(copies[step], place)
+        copies[step].meta["val"] = value(step)
+    return map_arg(results, copies.__getitem__)
 
 
 def _trace(function: Callable[..., Any], operands: Any, sources: list[Node]) -> Graph:

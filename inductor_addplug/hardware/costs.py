@@ -80,6 +80,7 @@ class Costs:
     # Scatters that ATen runs under other names. These are estimates, set on the side of ATen.
     sampled_elements: int = 2**24  # of the result of `grid_sample`
     sampled_points_per_pixel: int = 2
+    counted_entries: int = 2**22  # of `bincount`
 
     # Scans. A scan is left to stock if it is both small and short.
     small_scan_elements: int = 2**16

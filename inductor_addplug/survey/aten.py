@@ -18,9 +18,12 @@ ADVICE = {
     "cudnn_grid_sampler_backward": _DECLINED,
     "segment_reduce": _SEGMENTS,
     "_segment_reduce_backward": _SEGMENTS,
-    "histc": _HISTOGRAM,
+    "histc": _DECLINED,
     "histogram": _HISTOGRAM,
-    "bincount": "Choose the number of bins yourself, and index_add ones or weights into zeros.",
+    "bincount": (
+        "Its size depends on data. Choose the number of bins yourself, and index_add ones or "
+        "weights into zeros."
+    ),
     "put": "To accumulate, use index_add on the flattened tensor; for take, use index_select.",
     "repeat_interleave": "Pass output_size, or make the index outside the compiled function.",
     "adaptive_max_pool2d_backward": _POOLING,

@@ -5,7 +5,6 @@ the point's gradient to its pixel. The grid's gradient comes from a dot product 
 Points outside the image and coordinates that are not finite are treated as by ATen on CUDA.
 """
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ... import report
 from ...graph.nodes import FLOAT_DTYPES, accumulator_type, arguments, value
 from ...graph.shapes import is_empty, numel_hint, size_hint
 from ...graph.spelling import spell_out
@@ -48,7 +48,7 @@ class _Taps(NamedTuple):
     slope: Tensor  # of the weight, by the grid's coordinate
 
 
-def take_grid_sample(node: Node, gpu: Gpu, settings: Settings) -> list[Node] | Refusal:
+def take_grid_sample(node: Node, gpu: Gpu, settings: Settings) -> Refusal | None:
     given = arguments(node)
     if node.target is aten.cudnn_grid_sampler_backward.default:
         image, sampling = given["self"], _Sampling(LINEAR, ZEROS, True)
@@ -67,7 +67,10 @@ def take_grid_sample(node: Node, gpu: Gpu, settings: Settings) -> list[Node] | R
     if not (is_needed or settings.takes_all or (wants_image and _gains(grad, pixels, gpu))):
         return Refusal("ATen's one kernel suits a small or sparse grid, and few channels")
     row_type = index_type([pixels.shape[0] * math.prod(pixels.shape[2:]) + _SPARE_ROWS])
-    return spell_out(node, functools.partial(_gradients, sampling, row_type), *operands)
+    spell_out(node, _gradients, sampling, row_type, *operands)
+    if not wants_image:
+        report.record(node, None, "the grid's gradient alone takes only gathers")
+    return None
 
 
 def _gains(grad: Tensor, image: Tensor, gpu: Gpu) -> bool:
