@@ -80,6 +80,8 @@ HIDDEN: dict[Any, Callable[[Node, Gpu, Settings], Refusal | None]] = {
     aten.cudnn_grid_sampler_backward.default: hidden.take_grid_sample,
     aten.histc.default: hidden.take_histc,
     aten.bincount.default: hidden.take_bincount,
+    aten.segment_reduce.default: hidden.take_segment_reduce,
+    aten._segment_reduce_backward.default: hidden.take_segment_backward,
 }
 
 

@@ -171,7 +171,7 @@ def test_a_break_that_leaves_a_function_to_eager_says_so():
 def test_work_left_in_aten_is_listed_with_advice():
     def fn(volume, grid, x, lengths):
         sampled = F.grid_sample(volume, grid, align_corners=False)
-        return sampled, torch.segment_reduce(x, "sum", lengths=lengths, unsafe=True)
+        return sampled, torch.segment_reduce(x, "prod", lengths=lengths, unsafe=True)
 
     volume, lengths = rand(1, 1, 3, 3, 3).requires_grad_(), torch.tensor([2, 3], device=DEVICE)
     report = explain(fn)(volume, rand(1, 2, 2, 2, 3), rand(5, 4), lengths)

@@ -67,3 +67,11 @@ def first_result(node: Node) -> Any:
 def is_plain(tensor: Any) -> bool:
     """Whether an example is neither a subclass nor under a transform of `torch.func`."""
     return type(tensor) is FakeTensor and not is_functorch_wrapped_tensor(tensor)
+
+
+def call_like(like: Node, function: Any, *args: Any, **kwargs: Any) -> Node:
+    """A new call at the graph's point of insertion, with the marks of `like` but no example."""
+    node = like.graph.call_function(function, args, kwargs)
+    own = "example_value", "unbacked_bindings"
+    node.meta = {key: mark for key, mark in like.meta.items() if key not in own}
+    return node

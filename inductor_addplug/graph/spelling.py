@@ -15,16 +15,21 @@ from . import building
 from .nodes import context_of, reached, value, viewed
 
 
-def spell_out(node: Node, function: Callable[..., Any], *operands: Any) -> None:
-    """Replaces the node by `function(*operands)`, which must give its dtypes and strides."""
+def spell_out(node: Node, function: Callable[..., Any], *operands: Any) -> list[Node]:
+    """Replaces the node by `function(*operands)`, and returns the new nodes.
+
+    The function must give the node's dtypes and strides.
+    """
+    earlier = set(node.graph.nodes)
     results = call_traced(node, function, *operands)
     if isinstance(results, Node):
         building.replace(node, results)
-        return
-    for user in list(node.users):
-        building.replace(user, results[user.args[1]])
-    node.graph.erase_node(node)
-    building.erase_unused(set(results))
+    else:
+        for user in list(node.users):
+            building.replace(user, results[user.args[1]])
+        node.graph.erase_node(node)
+        building.erase_unused(set(results))
+    return [made for made in node.graph.nodes if made not in earlier]
 
 
 def call_traced(place: Node, function: Callable[..., Any], *operands: Any) -> Any:

@@ -7,11 +7,12 @@ traced rightly, so other calls are made from that.
 import torch
 from torch.fx import Node
 
-from ..graph.captured import example, is_plain, name_of
+from ..graph.captured import call_like, example, is_plain, name_of
 from ..graph.shapes import is_empty, same_sizes
 
+aten = torch.ops.aten
+
 INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
-_OF_THE_RESULT = "example_value", "unbacked_bindings"
 
 
 def bincount_type(weights: torch.Tensor | None) -> torch.dtype:
@@ -38,18 +39,14 @@ def correct_bincount(node: Node) -> None:
         if not (is_usual and is_read and fits) or is_empty(ids.shape):
             return
 
-    def call(name: str, *args: object, **kwargs: object) -> Node:
-        made = node.graph.call_method(name, args, kwargs)
-        made.meta = {k: v for k, v in node.meta.items() if k not in _OF_THE_RESULT}
-        return made
-
     with node.graph.inserting_before(node):
-        index = call("long", given["input"])
+        index = call_like(node, aten.to.dtype, given["input"], torch.int64)
     node.op, node.target, node.args = "call_function", torch.bincount, (index,)
     node.kwargs = {"minlength": given.get("minlength", 0)}
     if weights is not None:
         users = list(node.users)
         with node.graph.inserting_before(node.next):
-            zeros = call("new_zeros", node, call("size", node), dtype=dtype)
-            sums = call("index_add", zeros, 0, index, call("to", given["weights"], dtype))
+            zeros = call_like(node, torch.zeros_like, node, dtype=dtype)
+            terms = call_like(node, aten.to.dtype, given["weights"], dtype)
+            sums = call_like(node, torch.index_add, zeros, 0, index, terms)
         node.replace_all_uses_with(sums, users.__contains__)

@@ -14,7 +14,8 @@ def load_evictions(target: Target, messages: Producer) -> Callable[[str], Evicti
     """Where buffers compete for the cache, tables are kept and streams are dropped."""
     evictions: dict[str, Eviction] = {}
     cached_bytes = target.gpu.cached_bytes
-    for producer in (target.row_producer(), messages):
+    rows = [target.row_producer()] if target.site.indices else []  # Given ranges need no index.
+    for producer in (*rows, messages):
         for name, index, _ in memory_accesses(producer.body):
             elements = size_hint(V.graph.get_numel(name))
             size = elements * V.graph.get_dtype(name).itemsize

@@ -149,6 +149,12 @@ def plan_bags(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Segments
     return Segments(reason, large=True, tune=not settings.deterministic, hoists_apart=True)
 
 
+def plan_ranges(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Segments:
+    """The entries are read in turn, so nothing is gained by hoisting."""
+    tune = _is_large(problem, gpu, settings) and not settings.deterministic
+    return Segments("its segments are given", large=False, tune=tune, hoists_apart=False)
+
+
 def pads_rows(problem: ScatterProblem, gpu: Gpu) -> bool:
     """Whether accumulators get a spare column, so that one vector atomic adds a whole row.
 

@@ -1,10 +1,6 @@
 """Operators that scatter or scan inside ATen, and how each can be spelt so that we take it."""
 
 _DECLINED = "The table above says why. The option addplug.force takes what is left only for speed."
-_SEGMENTS = (
-    "Use index_add or scatter_reduce. The index is "
-    "repeat_interleave(lengths, output_size=len(data))."
-)
 _POOLING = "Find the winners without a gradient and gather them; we take the backward of gather."
 _HISTOGRAM = "Work out each value's bin, and index_add ones into zeros."
 SPARSE = (
@@ -16,8 +12,8 @@ ADVICE = {
     "grid_sampler_2d_backward": _DECLINED,
     "grid_sampler_3d_backward": _DECLINED,
     "cudnn_grid_sampler_backward": _DECLINED,
-    "segment_reduce": _SEGMENTS,
-    "_segment_reduce_backward": _SEGMENTS,
+    "segment_reduce": _DECLINED,
+    "_segment_reduce_backward": _DECLINED,
     "histc": _DECLINED,
     "histogram": _HISTOGRAM,
     "bincount": (

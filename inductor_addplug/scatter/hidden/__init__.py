@@ -5,5 +5,12 @@ Each `take_*` replaces its node, or else returns a `Refusal`.
 
 from .grid_sample import take_grid_sample
 from .histograms import take_bincount, take_histc
+from .segments import take_segment_backward, take_segment_reduce
 
-__all__ = ["take_bincount", "take_grid_sample", "take_histc"]
+__all__ = [
+    "take_bincount",
+    "take_grid_sample",
+    "take_histc",
+    "take_segment_backward",
+    "take_segment_reduce",
+]

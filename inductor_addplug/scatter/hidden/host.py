@@ -3,7 +3,8 @@
 from typing import Any
 
 import sympy
-from torch._inductor import config, ir
+import torch
+from torch._inductor import config, ir, lowering
 from torch._inductor.virtualized import V
 
 from ...report import Refusal
@@ -27,3 +28,24 @@ def read_natural(number: ir.TensorBox, symbol: sympy.Symbol, error: str) -> None
     for operation in operations:
         V.graph.register_buffer(operation, set_name=True)
         V.graph.register_operation(operation)
+
+
+@torch.library.custom_op("addplug::_required", mutates_args=())
+def required(flag: torch.Tensor, error: str) -> torch.Tensor:
+    """The same 0-d tensor, once the host has seen that it is true."""
+    if not flag:
+        raise RuntimeError(error)
+    return flag.clone()
+
+
+required.register_fake(lambda flag, error: torch.empty_like(flag))
+
+
+@lowering.register_lowering(torch.ops.addplug._required.default, type_promotion_kind=None)
+def _lower_required(flag: ir.TensorBox, error: str) -> ir.TensorBox:
+    shape_env = V.graph.sizevars.shape_env
+    with shape_env.ignore_fresh_unbacked_symbols():
+        symbol = shape_env.create_unbacked_symint().node.expr
+    number = lowering.sub(lowering.to_dtype(flag, torch.int64), 1)
+    read_natural(number, symbol, error)
+    return lowering.lowerings[torch.ops.aten.eq.Scalar](number, 0)
