@@ -20,6 +20,7 @@ from .passes.extremes import store_compared_operands
 from .passes.function_scan_gradient import differentiate_by_adjoints
 from .passes.rematerialize import recompute_gathers, recompute_weights
 from .report import Refusal
+from .scatter.hidden import differentiate_by_gathers
 from .settings import FAMILIES, Settings, with_torch_modes
 from .workarounds import partitioner
 from .workarounds.alpha import fold_alpha
@@ -33,8 +34,9 @@ def correct_captured(module: GraphModule, settings: Settings) -> None:
         family = "scatter" if name_of(node).startswith("index_add") else "add"
         if _is_enabled(family, device, settings):
             fold_alpha(node)
-        if isinstance(_target("scatter", device, settings), Gpu):
+        if isinstance(gpu := _target("scatter", device, settings), Gpu):
             correct_bincount(node)
+            differentiate_by_gathers(node, forward_mode, gpu, with_torch_modes(settings))
         if _is_enabled("scan", device, settings):
             differentiate_by_scan(node, forward_mode)
             differentiate_by_adjoints(node, forward_mode)

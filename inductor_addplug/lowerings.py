@@ -82,6 +82,9 @@ HIDDEN: dict[Any, Callable[[Node, Gpu, Settings], Refusal | None]] = {
     aten.bincount.default: hidden.take_bincount,
     aten.segment_reduce.default: hidden.take_segment_reduce,
     aten._segment_reduce_backward.default: hidden.take_segment_backward,
+    aten._adaptive_avg_pool2d_backward.default: hidden.take_pooling_backward,
+    aten._adaptive_avg_pool3d_backward.default: hidden.take_pooling_backward,
+    hidden.interpolate_backward: hidden.take_interpolate_backward,
 }
 
 

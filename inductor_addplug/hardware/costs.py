@@ -81,6 +81,7 @@ class Costs:
     sampled_elements: int = 2**24  # of the result of `grid_sample`
     sampled_points_per_pixel: int = 2
     counted_entries: int = 2**22  # of `bincount`
+    resampled_elements: int = 2**24  # of the larger side of `interpolate` or a pooling
 
     # Scans. A scan is left to stock if it is both small and short.
     small_scan_elements: int = 2**16

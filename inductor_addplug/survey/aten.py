@@ -22,6 +22,8 @@ ADVICE = {
     ),
     "put": "To accumulate, use index_add on the flattened tensor; for take, use index_select.",
     "repeat_interleave": "Pass output_size, or make the index outside the compiled function.",
+    "_adaptive_avg_pool2d_backward": _DECLINED,
+    "_adaptive_avg_pool3d_backward": _DECLINED,
     "adaptive_max_pool2d_backward": _POOLING,
     "adaptive_max_pool3d_backward": _POOLING,
     "fractional_max_pool2d_backward": _POOLING,

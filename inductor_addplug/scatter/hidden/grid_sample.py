@@ -22,6 +22,7 @@ from ...passes.extremes import materialize
 from ...report import Refusal
 from ...settings import Settings
 from .rows import with_dense_rows
+from .weights import cubic
 
 aten = torch.ops.aten
 
@@ -146,7 +147,7 @@ def _positions(sampling: _Sampling, coordinates: Tensor, extents: list[Tensor]) 
 def _taps(sampling: _Sampling, position: Tensor, extent: Tensor, nth: Tensor) -> _Taps:
     if sampling.interpolation == CUBIC:
         first = position.floor()
-        weight, slope = _cubic(position - first - (nth - 1))
+        weight, slope = cubic(position - first - (nth - 1))
         place, _ = _padded(sampling, first + (nth - 1), extent)
         if sampling.padding != ZEROS:
             place = torch.where(place.isnan(), 0, place)
@@ -176,15 +177,3 @@ def _padded(sampling: _Sampling, position: Tensor, extent: Tensor) -> tuple[Tens
     last = extent if sampling.aligns_corners else extent - 1
     is_clipped = (position <= 0) | (position >= last)
     return position.clamp(min=0).minimum(last), torch.where(is_clipped, 0, direction)
-
-
-def _cubic(offset: Tensor) -> tuple[Tensor, Tensor]:
-    """Keys's kernel with a = -3/4, and its derivative."""
-    distance = offset.abs()
-    is_near = distance <= 1
-    near = (1.25 * distance - 2.25) * distance * distance + 1
-    far = -0.75 * (distance - 1) * (distance - 2) * (distance - 2)
-    near_slope = (3.75 * distance - 4.5) * distance
-    far_slope = -0.75 * (distance - 2) * (3 * distance - 4)
-    slope = torch.where(is_near, near_slope, far_slope)
-    return torch.where(is_near, near, far), torch.where(offset < 0, -slope, slope)
