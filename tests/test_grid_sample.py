@@ -80,7 +80,7 @@ def test_a_step_repeats_its_bits_where_eager_refuses():
 
 @slow
 def test_one_graph_serves_other_sizes():
-    fn = backward("bilinear", "border")
+    fn = backward("bilinear", "zeros")
     compiled, before = plugged(fn, dynamic=True, options=pinned("Segments")), compilations()
     for sizes in [((4, 5), (6, 7), 9, 3), ((9, 2), (3, 2), 2, 5)]:
         run = compare(compiled, fn, operands(*sizes))

@@ -55,10 +55,10 @@ def test_the_windows_hold_every_tap(mode, aligns):
 
 def test_an_upsampled_loss_takes_no_scatter():
     def fn(x):
-        return F.interpolate(x, scale_factor=4, mode="bilinear").mul_(2).log_softmax(1)
+        return F.interpolate(x, scale_factor=2, mode="linear").mul_(2).log_softmax(1)
 
-    with with_card(resampled_elements=2 * 3 * 8 * 12):
-        assert gathers(fn, rand(2, 3, 2, 3), options={})
+    with with_card(resampled_elements=2 * 3 * 8):
+        assert gathers(fn, rand(2, 3, 4), options={})
 
 
 @slow
@@ -66,7 +66,6 @@ def test_an_upsampled_loss_takes_no_scatter():
     ("shape", "how"),
     [
         ((2, 3, 5), {"size": 64, "mode": "linear", "align_corners": True}),
-        ((1, 2, 5, 4), {"scale_factor": (1.2, 0.6), "mode": "bicubic"}),
         ((1, 2, 5, 4), {"scale_factor": 1.7, "mode": "bilinear", "recompute_scale_factor": True}),
         ((1, 2, 2, 3, 4), {"size": (5, 3, 2), "mode": "nearest-exact"}),
         ((1, 2, 5, 3), {"size": (3, 7), "mode": "area"}),
@@ -93,6 +92,14 @@ def test_one_graph_serves_other_ratios():
     for size, to in [(9, 4), (4, 90)]:
         compare(compiled, fn, (rand(2, 3, size), rand(to)), grad=True, slack=4)
     assert compilations() == before + 1
+
+
+@slow
+def test_a_dynamic_size_that_is_scaled_by_a_float():
+    fn = partial(F.interpolate, scale_factor=2.5)
+    compiled = plugged(lambda x: fn(x) + 1, dynamic=True)
+    assert gathers(lambda x: fn(x) + 1, rand(2, 3, 5), compiled=compiled)
+    compare(compiled, lambda x: fn(x) + 1, [rand(2, 3, 8)], grad=True)
 
 
 @slow

@@ -196,7 +196,7 @@ class KernelWriter:
         return len(self.configs) == 1 or follows_indices or "device_assert" in body.getvalue()
 
     def _inductor_meta(self) -> dict[str, Any]:
-        printers = {"python": pexpr, "python_slow": pexpr, "cpp": cexpr}
+        printers = {"python": _in_python, "python_slow": _in_python, "cpp": cexpr}
         return {
             **self.kernel.inductor_meta_common(),
             "assert_indirect_indexing": True,  # A bad index is an error, whatever else is set.
@@ -226,6 +226,11 @@ class KernelWriter:
         written = {real_names.get(name, name) for name in names} - set(V.graph.removed_buffers)
         written &= {*args.output_buffers, *args.inplace_buffers}
         return sorted({args.output(name) for name in written})
+
+
+def _in_python(grid: Expr) -> str:
+    """A size scaled by a float prints with `math`, which a launcher's scope may lack."""
+    return str(pexpr(grid)).replace("math.", "__import__('math').")
 
 
 def _complete(configs: list[Config]) -> list[Config]:

@@ -73,6 +73,23 @@ GATHERS = [
     "padding_idx=0 if {switch} else None)",
     _bag_max := "F.embedding_bag({src}, {x}.movedim({d}, 0).flatten(1), {offsets}, mode='max')",
 ]
+# Scatters under other names. Stock's forwards do not treat NaNs and infinities as eager's do.
+_IMAGE = "{x}.nan_to_num(0, 0, 0).flatten(1)"
+HIDDEN = [
+    f"F.grid_sample({_IMAGE}[None, None].mT, torch.stack([{{edge}}, {{edge}}.flip(0) / 2], -1)"
+    ".nan_to_num(0, 0, 0)[None, None] / 2, 'bilinear', "
+    "'zeros' if {switch} else 'reflection', {other_switch})[0, 0]",
+    f"F.interpolate({_IMAGE}[None], scale_factor=2 if {{switch}} else 0.5, "
+    "mode='linear' if {other_switch} else 'nearest')[0]",
+    f"F.interpolate({_IMAGE}[None, None], (3, 5), mode='area' if {{switch}} else 'bilinear', "
+    "antialias=not {switch})[0, 0]",
+    "torch.segment_reduce({values}.movedim({d}, 0), 'sum' if {switch} else 'mean', "
+    "offsets={offsets}, initial=1)",
+    "torch.segment_reduce({values}.movedim({d}, 0), {reduce}, lengths=F.pad({offsets}, (0, 1), "
+    "value={src}.size(0)).diff(), unsafe={switch}, initial=0)",
+    "torch.histc({x}.detach().nan_to_num(0, 0, 0).float(), 5, -2, 3 if {switch} else -2)",
+    "{to}.bincount({edge}.detach().float()[:1].expand_as({to}) if {switch} else None, 3)[:3] * 2",
+]
 SCATTERS = [
     "{base}.index_add({d}, {to}, {x})",
     "{base}.index_add({d}, {to}, {x} * {weight}, alpha=2)",
@@ -266,17 +283,21 @@ MISTAKES = [
     "{table}.index_add({d}, {to}.short(), {x})",
     "{table}.index_add({d}, {to}, torch.cat([{x}, {x}], -1))",
 ]
-FAMILIES = [SCATTERS, SCANS, POINTWISE, GRAPHS, VIEWS, GATHERS, UPDATES + OVERWRITES, ATTENTION]
+FAMILIES = [
+    *(SCATTERS, SCANS, POINTWISE, GRAPHS, VIEWS),
+    *(GATHERS + HIDDEN, UPDATES + OVERWRITES, ATTENTION),
+]
 IN_PLACE = {*UPDATES, *OVERWRITES}
 
 # Steps whose results are not integers, and steps that a last bit could send another way.
 ROUNDING = {
     *(_softmax, _bag_mean, _mean, _neighbour_mean, _segment_softmax, _attention),
     *(_log_sum, _summed_states, _recurrence, _weighted_extreme, _table_extreme, *ATTENTION),
-    *(_alpha, _named_alpha, _named_other, _scatter_alpha),
+    *(_alpha, _named_alpha, _named_other, _scatter_alpha, *HIDDEN),
 }
 TIE_BREAKING = {
     *(_where, _relu, _amax, _bag_max, _extreme, _index_extreme),
     *(_product, _count, _running_max, _running_place, _clamp),
     *(_weighted_extreme, _table_extreme, _named_product, *DRAWS, *ATTENTION, _two_reductions),
+    *HIDDEN,
 }

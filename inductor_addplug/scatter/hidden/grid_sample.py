@@ -68,9 +68,9 @@ def take_grid_sample(node: Node, gpu: Gpu, settings: Settings) -> Refusal | None
     if not (is_needed or settings.takes_all or (wants_image and _gains(grad, pixels, gpu))):
         return Refusal("ATen's one kernel suits a small or sparse grid, and few channels")
     row_type = index_type([pixels.shape[0] * math.prod(pixels.shape[2:]) + _SPARE_ROWS])
-    spell_out(node, _gradients, sampling, row_type, *operands)
     if not wants_image:
-        report.record(node, None, "the grid's gradient alone takes only gathers")
+        report.record(node, "gathers", "only the grid needs a gradient")
+    spell_out(node, _gradients, sampling, row_type, *operands)
     return None
 
 

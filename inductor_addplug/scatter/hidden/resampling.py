@@ -76,8 +76,8 @@ def take_pooling_backward(node: Node, gpu: Gpu, settings: Settings) -> Refusal |
         result = gathered(grad, image.shape[-rank:], "area", [0.0] * rank, False)
         return result.permute(order).contiguous().permute(list(map(order.index, range(len(order)))))
 
+    report.record(node, "gathers", _REASON)
     spell_out(node, gradient, *node.args)
-    report.record(node, None, _REASON)
     return None
 
 
@@ -88,8 +88,8 @@ def take_interpolate_backward(node: Node, gpu: Gpu, settings: Settings) -> None:
     def gradient(grad: Tensor, *sizes: Any) -> Tensor:
         return gathered(grad, sizes, given["mode"], given["factors"], given["aligns_corners"])
 
+    report.record(node, "gathers", _REASON)
     spell_out(node, gradient, given["grad"], *given["sizes"])
-    report.record(node, None, _REASON)
 
 
 def gathered(

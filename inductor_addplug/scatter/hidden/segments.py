@@ -62,11 +62,9 @@ def take_segment_backward(node: Node, gpu: Gpu, settings: Settings) -> Refusal |
         return found
     call, bounds = found
     operands = given["grad"], given["output"], given["data"], bounds
-    reductions = _reductions(spell_out(node, _backward, call, *operands))
-    for reduction in reductions:
+    report.record(node, "gathers", "each entry reads the gradient of its segment")
+    for reduction in _reductions(spell_out(node, _backward, call, *operands)):
         claim_ranges(reduction, gpu, settings)
-    if not reductions:
-        report.record(node, None, "it is a gather, which fuses into its readers")
     return None
 
 
