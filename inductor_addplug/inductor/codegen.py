@@ -1,5 +1,6 @@
 """One launch and the nodes fused with it, as a kernel definition and a call in the wrapper."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -229,8 +230,8 @@ class KernelWriter:
 
 
 def _in_python(grid: Expr) -> str:
-    """A size scaled by a float prints with `math`, which a launcher's scope may lack."""
-    return str(pexpr(grid)).replace("math.", "__import__('math').")
+    """A size scaled by a float prints with modules that a launcher's scope may lack."""
+    return re.sub(r"\b(math|torch)\.", r"__import__('\1').", pexpr(grid))
 
 
 def _complete(configs: list[Config]) -> list[Config]:

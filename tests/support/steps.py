@@ -87,8 +87,10 @@ HIDDEN = [
     "offsets={offsets}, initial=1)",
     "torch.segment_reduce({values}.movedim({d}, 0), {reduce}, lengths=F.pad({offsets}, (0, 1), "
     "value={src}.size(0)).diff(), unsafe={switch}, initial=0)",
-    "torch.histc({x}.detach().nan_to_num(0, 0, 0).float(), 5, -2, 3 if {switch} else -2)",
-    "{to}.bincount({edge}.detach().float()[:1].expand_as({to}) if {switch} else None, 3)[:3] * 2",
+    "torch.histc({x}.detach().nan_to_num(0, 0, 0).float(), 5, -2, 3 if {switch} else -2)"
+    ".to({x}.dtype)",
+    "{to}.bincount({edge}.detach().float()[:1].expand_as({to}) if {switch} else None, 3)[:3]"
+    ".to({x}.dtype)",
 ]
 SCATTERS = [
     "{base}.index_add({d}, {to}, {x})",
