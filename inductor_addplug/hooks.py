@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from . import add, lowerings, npu_backend, report, scatter, survey
+from . import add, lowerings, npu_backend, report, scan, scatter, survey
 from .graph.captured import first_result, name_of, tensor_calls
 from .graph.nodes import device_of, in_backward
 from .hardware.targets import Ascend, Gpu, target_of
@@ -45,14 +45,18 @@ def correct_captured(module: GraphModule, settings: Settings) -> None:
 def plan_backward(graph: Graph, settings: Settings) -> None:
     gpus = _on_gpus("scatter", graph.nodes, settings)
     scatters = list(gpus)
-    scans = list(_on_gpus("scan", graph.nodes, settings))
+    scan_gpus = _on_gpus("scan", graph.nodes, settings)
+    scans = list(scan_gpus)
     store_compared_operands([*scatters, *scans])
     partitioner.save_with_true_strides(scatters)
     recompute_gathers(scatters)
     if scatters or scans:
         partitioner.save_before_overwriting(graph)
+    settings = with_torch_modes(settings)
+    if any(map(in_backward, scans)):
+        for (_, gpu), sites in _read(scan_gpus, lambda *_: None).items():
+            scan.plan_recomputation(sites, gpu, settings)
     if any(map(in_backward, scatters)):
-        settings = with_torch_modes(settings)
         for gpu, sites in _scatter_sites(gpus).items():
             sites, softmaxes = scatter.choose_softmaxes(sites, gpu, settings)
             recompute_weights(softmaxes)
