@@ -78,6 +78,7 @@ def claim(graph: Graph, settings: Settings) -> None:
     scatter.follow_links(graph)
     _split_totals(graph, settings)
     _spell_out_hidden(graph, settings)
+    _update_through_reshapes(graph, settings)
     survey.see_sites(graph.nodes)
     for node in graph.nodes:
         family = lowerings.family_of(node)
@@ -106,6 +107,12 @@ def _spell_out_hidden(graph: Graph, settings: Settings) -> None:
             report.record(node, None, target.reason)
         elif refusal := obstacle(node) or lowerings.HIDDEN[node.target](node, target, settings):
             report.record(node, None, refusal.reason)
+
+
+def _update_through_reshapes(graph: Graph, settings: Settings) -> None:
+    if graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        for sites in _scatter_sites(_on_gpus("scatter", graph.nodes, settings)).values():
+            scatter.write_back_into_reshapes(graph, {site.node for site in sites if site.base})
 
 
 def _split_totals(graph: Graph, settings: Settings) -> None:

@@ -211,3 +211,15 @@ def test_the_gradient_of_bags_is_summed_in_stages():
         return F.embedding_bag(ids, table, mode="sum")
 
     check(fn, rand(2, 3), picks(2, 100, 8), runs="sorted_segments", grad=True, options={})
+
+
+def test_a_saved_number_may_lend_its_memory_to_a_gradient_of_one_element():
+    def fn(x, y, alpha):
+        total = torch.add(x, y, alpha=alpha)
+        return total[: total.size(0) // 4], total
+
+    compiled = plugged(fn, dynamic=True)
+    for size, alpha in (4, 0.5), (1, -0.25):
+        y = rand(size).requires_grad_()
+        sum(part.sum() for part in compiled(rand(size), y, alpha)).backward()
+    assert y.grad.item() == -0.25

@@ -124,3 +124,45 @@ def test_a_returned_view_of_an_updated_input_at_dynamic_sizes(part, grad):
     assert got[0].data_ptr() == table[4].data_ptr()
     for view, exact in zip(got[:2], want, strict=False):
         assert_matches(view, exact)
+
+
+def touch(pool, cell, amount):
+    flat = pool.view(-1)
+    seen = flat.index_add_(0, cell, amount)[cell]
+    flat.index_add_(0, cell, amount * -2)
+    return seen
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_update_through_a_reshape_copies_nothing(dynamic):
+    args = picks(9, 41, 25)[1:], picks(1000, 30), picks(9, 30)
+    run = check(touch, *args, runs="atomic_rows", dynamic=dynamic)
+    assert len(run.kernels) == 3 and run.code.count("= empty_strided") == 1
+
+
+THROUGH_A_RESHAPE = {
+    "the old values are read later": lambda pool, flat, update: (flat.clone(), update())[0] * 2,
+    "the old input is read later": lambda pool, flat, update: (pool.clone(), update())[0] * 2,
+    "stock updates the old values": lambda pool, flat, update: (
+        old := flat.clone(),
+        update(),
+        old.index_put((flat[:2] % 40,), flat[0]),
+    )[-1],
+    "the input is returned": lambda pool, flat, update: (update(), pool)[1],
+    "the reshape is returned": lambda pool, flat, update: update(),
+    "a copy is returned": lambda pool, flat, update: update().clone(),
+    "the input changes again": lambda pool, flat, update: (update() * 2, pool.mul_(3))[0],
+}
+
+
+@pytest.mark.parametrize("name", THROUGH_A_RESHAPE)
+def test_what_surrounds_an_update_through_a_reshape(name):
+    def fn(pool, cell, amount):
+        flat = pool.view(-1)
+        return THROUGH_A_RESHAPE[name](pool, flat, lambda: flat.index_add_(0, cell, amount))
+
+    check(fn, picks(9, 8, 5), picks(40, 30), picks(9, 30), runs="atomic_rows")
+
+
+def test_a_sum_that_cannot_be_in_place_is_copied_into_the_reshape(deterministic):
+    check(touch, rand(8, 5), picks(40, 300), rand(300), runs="sorted_segments", slack=4)

@@ -17,13 +17,8 @@ aten = torch.ops.aten
 
 def may_overwrite_base(scatter: Node, scatters: Collection[Node]) -> bool:
     """Stock then checks that nothing else needs the base. `scatters` are all that we lower."""
-    write_backs = [
-        user
-        for source in reached([scatter], _memory_donors)
-        if source.op in ("placeholder", "get_attr")
-        for user in source.users
-        if user.target is aten.copy_.default and user.args[0] is source
-    ]
+    donors = reached([scatter], _memory_donors)
+    write_backs = [copy for source in donors for copy in copies_into(source)]
     # The result must become the input's new value, unchanged or through further scatters.
     while write_backs:
         users = (user for user in readers(scatter) if user.target is not aten.sym_size.int)
@@ -35,6 +30,11 @@ def may_overwrite_base(scatter: Node, scatters: Collection[Node]) -> bool:
             return False
         scatter = last
     return True
+
+
+def copies_into(node: Node) -> list[Node]:
+    """Only an input is written to, or a reshape that stands for one."""
+    return [u for u in node.users if u.target is aten.copy_.default and u.args[0] is node]
 
 
 def _memory_donors(node: Node) -> Iterable[Node]:

@@ -18,7 +18,7 @@ from ..inductor.buffers import reader, stored
 from ..inductor.launch import freeze_reads
 from ..inductor.retarget import Lowered, retarget
 from ..inductor.sizes import index_type
-from ..passes.inplace import may_overwrite_base
+from ..passes.inplace import copies_into, may_overwrite_base
 from ..settings import Settings
 from ..sites.scatter import ScatterSite, by_destinations
 from .bag_gradient import gradient_tensors
@@ -121,7 +121,7 @@ def _plan_in_place(
     # Fresh zeros are better never stored than stored and then updated.
     if site.base is None or site.base.target is torch.ops.aten.full.default:
         return None
-    is_input = site.base.op != "call_function"
+    is_input = site.base.op != "call_function" or bool(copies_into(site.base))
     return plan_in_place(problem_of(site), otherwise, is_input, gpu, settings)
 
 

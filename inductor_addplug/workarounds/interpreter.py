@@ -13,6 +13,8 @@ import numpy as np
 import torch
 import torch.utils._triton
 import triton.language as tl
+from torch._inductor import ir
+from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_helpers
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
@@ -54,6 +56,14 @@ def install() -> None:
     _wrap(interpreter.InterpreterBuilder, "create_masked_store", _store_of_dense_operands)
     _wrap(interpreter.GridExecutor, "__call__", _without_float_warnings)
     _wrap(interpreter.GridExecutor, "__call__", _one_at_a_time)
+    _wrap(GraphLowering, "is_unspec_arg", _unless_donated)
+
+
+def _unless_donated(original: Any, graph: Any, name: str) -> bool:
+    """A kernel takes a 0-d CPU tensor by value. But on a CPU it may reuse a saved one's memory."""
+    return original(graph, name) and not isinstance(
+        graph.graph_inputs_original.get(name), ir.DonatedBuffer
+    )
 
 
 def _one_at_a_time(original: Any, *args: Any, **kwargs: Any) -> Any:
