@@ -151,7 +151,7 @@ def test_a_lost_worker_costs_only_its_cell(module, monkeypatch):
     started = []
     cells = [(f"graph, width 128, skew {skew}", "stock") for skew in (1, 2, 5, 10)]
     monkeypatch.setattr(module("pool"), "_start", start)
-    monkeypatch.setattr(module("pool"), "_ENVIRONMENT", {})
+    monkeypatch.setattr(module("pool"), "ENVIRONMENT", {})
     results = dict(module("pool").measured(cells, workers=1, tiny=True))
     assert [[*results[cell]] for cell in cells] == [["stock"], ["stock failed"], *[["stock"]] * 2]
     assert len(started) == 3

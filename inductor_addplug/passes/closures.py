@@ -11,19 +11,25 @@ from ..sites.scan import closure_of, function_of
 aten = torch.ops.aten
 
 
-def simplify_function(scan: Node) -> None:
-    """Makes the function one of scalars: two states, and then the values in `used_closure`."""
+def drop_shapes(scan: Node) -> None:
+    """Frees the function of the shape of one step, with which it was traced."""
     _copy_function(scan)
-    function, closure = function_of(scan), closure_of(scan)
-    graph = function.graph
-    # Constants were traced with the shape of one step.
-    for node in list(graph.nodes):
+    function = function_of(scan)
+    for node in list(function.graph.nodes):
         if node.target is aten.full.default:
             node.update_arg(0, [])
         elif node.target is aten.expand.default:
             node.replace_all_uses_with(node.args[0])
-            graph.erase_node(node)
-    graph.eliminate_dead_code()
+            function.graph.erase_node(node)
+    function.graph.eliminate_dead_code()
+    function.recompile()
+
+
+def simplify_function(scan: Node) -> None:
+    """Makes the function one of scalars: two states, and then the values in `used_closure`."""
+    drop_shapes(scan)
+    function, closure = function_of(scan), closure_of(scan)
+    graph = function.graph
     # What follows from outside values alone, a view for example, is computed outside.
     for node in list(graph.nodes):
         sources = node.all_input_nodes

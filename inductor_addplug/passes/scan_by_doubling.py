@@ -13,14 +13,17 @@ from ..graph.nodes import value
 from ..graph.shapes import memory_order
 from ..monoids import State
 from ..sites.scan import function_of
+from .closures import drop_shapes
 
 
 def spell_out_by_doubling(node: Node) -> None:
+    drop_shapes(node)
     function, (xs, sizes) = function_of(node), node.args[1:]
 
     def by_doubling(*given: Any) -> list[torch.Tensor]:
         def join(earlier: State, later: State) -> State:
-            return list(function(*earlier, *later, *given[len(xs) :]))
+            joined = function(*earlier, *later, *given[len(xs) :])
+            return list(map(torch.Tensor.expand_as, joined, later))
 
         results = library.scan_by_doubling(join, [x.clone() for x in given[: len(xs)]], 0)
         return list(map(_laid_out_like, results, value(node)))
