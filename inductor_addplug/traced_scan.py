@@ -68,14 +68,22 @@ def _as_scan(step: Combine, count: int, dim: int, attach: Any = None) -> Callabl
         def join(earlier: State, later: State) -> State:
             return list(combine(*earlier, *later, *outside))
 
-        tensors = [one for one in operands if isinstance(one, Tensor)]
-        if not (torch.is_grad_enabled() and any(one.requires_grad for one in tensors)):
+        # The function may detach an outside tensor, which only its results show.
+        follows_outside = _need_gradient(outside) and _need_gradient(step(*operands))
+        if not (_need_gradient(xs) or follows_outside):
             return _results(combine, xs, outside, dim)
         if attach is None:  # Torch's own gradient is quadratic in the length, and can be wrong.
             return library.scan_by_doubling(join, xs, dim)
-        return attach(combine, dim, _results(combine, xs, outside, dim), *xs, *outside)
+        ys = attach(combine, dim, _results(combine, xs, outside, dim), *xs, *outside)
+        # Backward reads the results, and the caller may update them in place.
+        return [y.clone() for y in ys]
 
     return scan
+
+
+def _need_gradient(values: Sequence[Any]) -> bool:
+    tensors = [one for one in values if isinstance(one, Tensor)]
+    return torch.is_grad_enabled() and any(one.requires_grad for one in tensors)
 
 
 def _results(combine: Combine, xs: State, outside: Sequence[Any], dim: int) -> State:

@@ -216,3 +216,26 @@ def test_an_exported_scan_keeps_its_gradient(strict):
     exported = torch.export.export(Model(), args, strict=strict)
     assert "addplug_traced_scan" not in str(exported.graph)
     assert_gradients_match(einstein_sum, *args, compiled=exported.module())
+
+
+@pytest.mark.parametrize("detached", [False, True])
+def test_the_result_of_ops_scan_can_be_updated_in_place(detached):
+    def fn(x, factor):
+        def combine(a, b):
+            return [a + b + a * b * (factor.detach() if detached else factor).tanh()]
+
+        (y,) = by_ops(combine, [x.detach().tanh() / 4])
+        assert y.requires_grad != detached
+        return [y.mul_(2) + x * factor.sum()]
+
+    assert_gradients_match(fn, rand(2, 6, 3), rand(3))
+
+
+def test_ops_scan_needs_no_gradient_for_what_its_function_detaches():
+    def fn(x, limit):
+        return by_ops(lambda a, b: [a.maximum(b).minimum(limit.detach())], [x])[0]
+
+    args = rand(2, 6, 3), rand(3).requires_grad_()
+    result = plugged(fn)(*args)
+    assert not result.requires_grad
+    torch.testing.assert_close(result, fn(*args))
