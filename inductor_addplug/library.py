@@ -11,10 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from . import monoids
 from .graph.nodes import accumulator_type
 from .monoids import EagerArithmetic, State, identity_of
+
+
+def needs_grad(values: Any) -> bool:
+    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def one_step_padding(rank: int, dim: int, at_end: bool) -> list[int]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch.fx import Node
 
-from . import library
+from .library import needs_grad, scan_by_doubling
 from .monoids import State
 
 # It takes the values of two states, and then the outside values.
@@ -69,21 +69,15 @@ def _as_scan(step: Combine, count: int, dim: int, attach: Any = None) -> Callabl
             return list(combine(*earlier, *later, *outside))
 
         # The function may detach an outside tensor, which only its results show.
-        follows_outside = _need_gradient(outside) and _need_gradient(step(*operands))
-        if not (_need_gradient(xs) or follows_outside):
+        if not (needs_grad(xs) or (needs_grad(outside) and needs_grad(step(*operands)))):
             return _results(combine, xs, outside, dim)
         if attach is None:  # Torch's own gradient is quadratic in the length, and can be wrong.
-            return library.scan_by_doubling(join, xs, dim)
+            return scan_by_doubling(join, xs, dim)
         ys = attach(combine, dim, _results(combine, xs, outside, dim), *xs, *outside)
         # Backward reads the results, and the caller may update them in place.
         return [y.clone() for y in ys]
 
     return scan
-
-
-def _need_gradient(values: Sequence[Any]) -> bool:
-    tensors = [one for one in values if isinstance(one, Tensor)]
-    return torch.is_grad_enabled() and any(one.requires_grad for one in tensors)
 
 
 def _results(combine: Combine, xs: State, outside: Sequence[Any], dim: int) -> State:

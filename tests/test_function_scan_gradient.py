@@ -1,6 +1,7 @@
 """The gradient of `associative_scan`, against a step-by-step loop in float64."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -214,7 +215,7 @@ def test_an_exported_scan_keeps_its_gradient(strict):
 
     args = rand(2, 6, 3).requires_grad_(), rand(2, 3).requires_grad_()
     exported = torch.export.export(Model(), args, strict=strict)
-    assert "addplug_traced_scan" not in str(exported.graph)
+    assert not re.search("addplug_traced_scan|dynamo_bypassing_wrapper", str(exported.graph))
     assert_gradients_match(einstein_sum, *args, compiled=exported.module())
 
 

@@ -51,6 +51,11 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(tensor.ndim), key=stride_key))
 
 
+def laid_out_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    order = memory_order(model)
+    return tensor.permute(order).contiguous().permute([order.index(a) for a in range(model.ndim)])
+
+
 def is_below(size: Any, limit: int) -> bool:
     """Whether it is so at every call, if need be thanks to a new guard."""
     may_guard = not free_symbols(size) & bounded_symbols()

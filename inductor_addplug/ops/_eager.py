@@ -27,7 +27,7 @@ _LOCK = threading.RLock()
 
 def run(definition: Any, *args: Any, **constants: Hashable) -> Any:
     """The first argument is, or starts with, a tensor on the device."""
-    if not is_eager_on_device(args[0]) or is_transformed() or needs_grad(args):
+    if not is_eager_on_device(args[0]) or is_transformed() or library.needs_grad(args):
         return definition(*args, **constants)
     if _is_in_dispatch_mode():  # Dynamo would give up on the definition for good.
         return definition(*args, **constants)
@@ -50,11 +50,6 @@ def _is_in_dispatch_mode() -> bool:
     """Torch's own answer is one flag for all threads, and threads that trace can leave it set."""
     modes = torch._C._len_torch_dispatch_stack() + _len_torch_dispatch_stack_pre_dispatch()
     return modes > 0
-
-
-def needs_grad(values: Any) -> bool:
-    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def inclusive_scan(

@@ -32,7 +32,7 @@ def fetch_add(target: Tensor, index: Tensor, value: Tensor | float) -> Tensor:
         raise TypeError(
             f"{op}: `value` must be a tensor or number of {target.dtype}, not {value!r}"
         )
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values()):
+    if library.needs_grad(tensors):
         raise RuntimeError(f"{op} has no gradient: `target` and `value` must not require one")
     return run(_fetch_add, target, apart_from(target, index), apart_from(target, value))
 

@@ -12,7 +12,7 @@ from ..hardware.targets import DEVICE_TYPES, interpreting
 from ..monoids import State
 from ..traced_scan import traced_scan
 from ._checks import check_broadcasts, check_dtype, check_shape, check_tensors, checked_dim
-from ._eager import inclusive_scan, is_transformed, needs_grad, run
+from ._eager import inclusive_scan, is_transformed, run
 
 _INTERPRETING = interpreting()
 
@@ -82,7 +82,7 @@ def _closure_needs_grad(combine: Any, xs: list[Tensor], dim: int, is_single: boo
     if not torch.is_grad_enabled():
         return False
     empty = tuple(x.detach().narrow(dim, 0, 0) for x in xs)
-    return needs_grad(combine(empty[0], empty[0]) if is_single else combine(empty, empty))
+    return library.needs_grad(combine(empty[0], empty[0]) if is_single else combine(empty, empty))
 
 
 def _scan(

@@ -10,7 +10,7 @@ from torch.fx import Node, map_arg
 from .. import library
 from ..graph import building
 from ..graph.nodes import value
-from ..graph.shapes import memory_order
+from ..graph.shapes import laid_out_like
 from ..monoids import State
 from ..sites.scan import function_of
 from .closures import drop_shapes
@@ -26,7 +26,7 @@ def spell_out_by_doubling(node: Node) -> None:
             return list(map(torch.Tensor.expand_as, joined, later))
 
         results = library.scan_by_doubling(join, [x.clone() for x in given[: len(xs)]], 0)
-        return list(map(_laid_out_like, results, value(node)))
+        return list(map(laid_out_like, results, value(node)))
 
     with V.fake_mode:
         traced = fwd_only(by_doubling, map_arg([*xs, *sizes], value)).graph
@@ -38,8 +38,3 @@ def spell_out_by_doubling(node: Node) -> None:
     for user in list(node.users):
         building.replace(user, results[user.args[1]])
     node.graph.erase_node(node)
-
-
-def _laid_out_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    order = memory_order(model)
-    return tensor.permute(order).contiguous().permute([order.index(a) for a in range(model.ndim)])

@@ -9,7 +9,6 @@ from torch._inductor import ir, lowering
 
 from .. import library, report
 from ..graph.nodes import value
-from ..graph.shapes import is_empty, is_one
 from ..hardware.targets import Gpu
 from ..inductor.arithmetic import INDUCTOR
 from ..inductor.buffers import pointwise
@@ -46,7 +45,7 @@ def claim(sites: Sequence[ScanSite], gpu: Gpu, settings: Settings) -> None:
 
     taken = []
     for site in _normalised(claim_round_trips(sites, gpu, settings)):
-        if not site.shape or is_empty(site.shape) or is_one(site.shape[site.axis]):
+        if not site.has_steps:
             report.record(site.node, None, "there is nothing to combine, so the result is a copy")
             _retarget([site], _copy)
         elif settings.batch_invariant and problem_of([site]).order_sensitive:

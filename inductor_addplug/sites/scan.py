@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import monoids
 from ..graph.nodes import DTYPES, ancestors, arguments, is_pointwise, reached, value
-from ..graph.shapes import memory_order
+from ..graph.shapes import is_empty, is_one, memory_order
 from ..report import Refusal
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -48,6 +48,11 @@ class ScanSite:
     def operands(self) -> tuple[Node, ...]:
         """The tensors that enter the state, in its order."""
         return (*self.xs, *filter(None, (self.gate, self.starts)))
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether there is anything to combine."""
+        return bool(self.shape) and not is_empty(self.shape) and not is_one(self.shape[self.axis])
 
     @property
     def wants_positions(self) -> bool:

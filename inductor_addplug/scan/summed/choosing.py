@@ -9,7 +9,6 @@ from torch.fx import Node
 
 from ...graph.laziness import stored_operands
 from ...graph.nodes import ancestors, in_backward, readers
-from ...graph.shapes import is_empty, is_one
 from ...hardware.targets import Gpu
 from ...inductor.retarget import Lowering, obstacle
 from ...passes.closures import simplify_function
@@ -79,9 +78,8 @@ def _is_needed_later(last: Node) -> bool:
 
 
 def _may_take(site: ScanSite, settings: Settings) -> bool:
-    has_steps = site.shape and not is_empty(site.shape) and not is_one(site.shape[site.axis])
     # With the first setting the user wants the states rounded, as eager stores them.
-    return bool(has_steps) and not config.emulate_precision_casts and not settings.batch_invariant
+    return site.has_steps and not config.emulate_precision_casts and not settings.batch_invariant
 
 
 def _pairs(

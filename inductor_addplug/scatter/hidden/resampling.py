@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ... import report
 from ...graph.nodes import FLOAT_DTYPES, accumulator_type, arguments, value
-from ...graph.shapes import is_below, memory_order, numel_hint
+from ...graph.shapes import is_below, laid_out_like, numel_hint
 from ...graph.spelling import spell_out
 from ...hardware.targets import Gpu
 from ...report import Refusal
@@ -70,11 +70,10 @@ def take_pooling_backward(node: Node, gpu: Gpu, settings: Settings) -> Refusal |
     # ATen's atomics add half precision in half precision.
     if refusal := obstacle_to_gathering(grad, image, rank, grad.dtype.itemsize < 4, gpu, settings):
         return refusal
-    order = memory_order(value(node))
 
     def gradient(grad: Tensor, image: Tensor) -> Tensor:
         result = gathered(grad, image.shape[-rank:], "area", [0.0] * rank, False)
-        return result.permute(order).contiguous().permute(list(map(order.index, range(len(order)))))
+        return laid_out_like(result, value(node))
 
     report.record(node, "gathers", _REASON)
     spell_out(node, gradient, *node.args)
