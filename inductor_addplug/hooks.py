@@ -20,7 +20,7 @@ from .passes.extremes import store_compared_operands
 from .passes.function_scan_gradient import differentiate_by_adjoints
 from .passes.rematerialize import recompute_gathers, recompute_weights
 from .report import Refusal
-from .scatter.hidden import differentiate_by_gathers
+from .scatter.hidden import differentiate_by_gathers, forget_summed_data
 from .settings import FAMILIES, Settings, with_torch_modes
 from .workarounds import partitioner
 from .workarounds.alpha import fold_alpha
@@ -43,6 +43,10 @@ def correct_captured(module: GraphModule, settings: Settings) -> None:
 
 
 def plan_backward(graph: Graph, settings: Settings) -> None:
+    backward = torch.ops.aten._segment_reduce_backward.default
+    for node in graph.find_nodes(op="call_function", target=backward):
+        if isinstance(_target("scatter", device_of(node), settings), Gpu) and not obstacle(node):
+            forget_summed_data(node)
     gpus = _on_gpus("scatter", graph.nodes, settings)
     scatters = list(gpus)
     scan_gpus = _on_gpus("scan", graph.nodes, settings)

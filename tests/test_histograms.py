@@ -119,7 +119,6 @@ def test_weights_are_summed_in_a_fixed_order_when_asked(deterministic):
     [
         (lambda x: x.float().histc(4), FORCE, "give min and max"),
         (lambda x: x.float().histc(4, 0, 3), {}, "shared memory"),
-        (lambda x: x.bincount(), {}, "number of bins is unknown"),
         (lambda x: x[:9].bincount(), {}, "too small"),
         (lambda x: x[x > 1].bincount(), FORCE, "may be empty"),
     ],

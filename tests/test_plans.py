@@ -200,7 +200,7 @@ def test_fewer_sms_need_fewer_rows_to_be_busy():
     st.booleans(),
 )
 def test_scatter_plans_keep_the_guarantees(rows, entries, width, dtype, gpu, mode, fixed):
-    problem = ScatterProblem(rows, entries, width, dtype, fixed_output=fixed)
+    problem = ScatterProblem(rows, entries, width, dtype, fixed_rows=fixed)
     (plan,) = plan_scatters([problem], gpu, mode)
     for chosen in filter(None, [plan, plan_in_place(problem, plan, True, gpu, mode)]):
         assert not (getattr(chosen, "direct", False) and dtype == torch.bfloat16)

@@ -14,13 +14,13 @@ from support.harness import (
     assert_matches,
     compare,
     compilations,
+    decisions,
     plugged,
     rand,
     with_card,
 )
 from torch.utils.checkpoint import checkpoint
 
-from inductor_addplug import report
 from inductor_addplug.scatter.hidden.resampling import gathered
 
 slow = pytest.mark.slow
@@ -31,7 +31,7 @@ MODES |= {"cubic": "bicubic", "area": "area"}
 
 def gathers(fn, *args, compiled=None, options=FORCE, slack=1):
     """Whether the backward is ours. Its results are checked either way."""
-    with report.collecting() as found, checked_accesses():
+    with decisions() as found, checked_accesses():
         run = compare(compiled or plugged(fn, options=options), fn, args, grad=True, slack=slack)
     is_ours = any("each pixel gathers" in site.reason for site in found.sites)
     assert not (is_ours and re.search(r"tl\.atomic|= torch\.ops\.[\w.]+backward[\w.]+\(", run.code))
@@ -46,9 +46,10 @@ def test_the_windows_hold_every_tap(mode, aligns):
     sized = [(size, {"size": (to, 2)}) for size in (1, 2, 5, 12) for to in (1, 3, 5, 36, 50)]
     scaled = [(7, {"scale_factor": (factor, 1)}) for factor in (0.3, 0.5, 1.7, 2, 3, 4.5)]
     for size, how in [*sized, *(scaled if mode != "area" else ())]:
-        x = rand(1, 1, size, 2).requires_grad_()
+        # On a GPU, eager's backward of `nearest-exact` breaks ties otherwise than its forward.
+        x = torch.randn(1, 1, size, 2).requires_grad_()
         result = F.interpolate(x, mode=MODES[mode], align_corners=aligns or None, **how)
-        grad = rand(*result.shape)
+        grad = torch.randn(result.shape)
         got = gathered(grad, x.shape[2:], mode, how.get("scale_factor", (0, 0)), aligns)
         assert_matches(got, torch.autograd.grad(result, x, grad)[0], slack=4)
 
@@ -107,7 +108,7 @@ def test_a_nan_reaches_only_the_pixels_that_were_read():
     fn = partial(F.interpolate, scale_factor=2, mode="linear")
     x, grad = rand(1, 1, 8).requires_grad_(), rand(1, 1, 16)
     grad[..., 6] = math.nan
-    with report.collecting() as found:
+    with decisions() as found:
         (got,) = torch.autograd.grad(plugged(fn)(x), x, grad)
     assert "interpolate_backward" in {site.op for site in found.sites}
     assert_matches(got, torch.autograd.grad(fn(x), x, grad)[0])

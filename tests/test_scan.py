@@ -7,13 +7,13 @@ from support.harness import DEVICE, DTYPES, check, compare, compilations, picks,
 # A shape and an axis for each template.
 SHAPES = {
     "column_walk": ((2, 300, 24), 1),
-    "column_chunks": ((4200, 3), 0),
+    "lookback of columns": ((4200, 3), 0),
     "row_walk": ((3, 2100), 1),
     "lookback": ((2, 33_001), 1),
 }
 every_template = pytest.mark.parametrize(
     ("template", "shape", "dim"),
-    [(name.replace("chunks", "walk"), *form) for name, form in SHAPES.items()],
+    [(name.split()[0], *form) for name, form in SHAPES.items()],
     ids=SHAPES,
 )
 
@@ -40,7 +40,7 @@ def test_neighbours_fuse_forward_and_backward(template, shape, dim, dynamic):
         dynamic=dynamic,
         slack=1000,
     )
-    # Where lanes are few, a launch before the scan totals chunks or zeroes the board.
+    # Where lanes are few, a launch before the scan zeroes the tiles' status.
     assert len(run.kernels) == (4 if shape[dim] > 4000 else 2)
 
 
@@ -159,6 +159,7 @@ def test_a_custom_combine_over_mixed_dtypes(dynamic):
 @pytest.mark.parametrize(("dim", "template"), [(0, "column_walk"), (1, "row_walk")])
 def test_lengths_round_a_tile_edge_in_both_directions(dim, template, length):
     x = rand(length, 5) if dim == 0 else rand(5, length)
+    template = "lookback" if dim == 0 and length > 4000 else template
     check(lambda x: (x.cumsum(dim), x.flip(dim).cumsum(dim).flip(dim)), x, runs=template)
 
 

@@ -13,12 +13,11 @@ from support.harness import (
     check,
     compare,
     compilations,
+    decisions,
     picks,
     plugged,
     rand,
 )
-
-from inductor_addplug import report
 
 slow = pytest.mark.slow
 
@@ -138,7 +137,7 @@ def test_calls_with_one_lengths_share_their_offsets_and_their_search():
         pool = partial(torch.segment_reduce, reduce="sum", lengths=lengths, unsafe=True)
         return pool(x) * pool(x * x)
 
-    with report.collecting() as found:
+    with decisions() as found:
         run = check(fn, rand(9, 4), numbers([2, 0, 7]), runs="sorted_segments", grad=True)
     assert sum(site.template == "row_walk" for site in found.sites) == 2  # forward and backward
     assert run.code.count("bucketize_binary_search(") == 1
@@ -166,7 +165,7 @@ def test_what_is_left_to_aten_has_a_reason(reduce, shape, options, reason):
     def fn(x, lengths):
         return torch.segment_reduce(x, reduce, lengths=lengths)
 
-    with report.collecting() as found:
+    with decisions() as found:
         check(fn, rand(*shape), numbers([2, 4]), runs=None, options=options)
     (site,) = found.sites
     assert reason in site.reason

@@ -8,6 +8,7 @@ from torch.fx import Node
 from .. import report
 from ..graph.nodes import value
 from ..hardware.targets import Gpu
+from ..inductor.gates import in_order
 from ..inductor.launch import Decision, Launch, Space
 from ..inductor.scheduling import origins
 from ..inductor.sizes import Expr, MixedRadixIndex, ceil_div, product, unravel
@@ -32,6 +33,10 @@ def pointwise_launch(
         for add in adds:
             report.record(add, host, plan.reason, neighbours if host else ())
         return None
+    return _launch(plan, adds, finest_extents(nodes))
+
+
+def _launch(plan: AddPlan, adds: Sequence[Node], extents: Sequence[Expr]) -> Launch:
     build = _flat_launch if plan.template == "flat_tiles" else _tiled_launch
     return Launch(
         plan.template,
@@ -39,7 +44,8 @@ def pointwise_launch(
         decisions=[Decision(add, plan.reason) for add in adds],
         # Keeping the loads of a transposing tile in the cache makes it 2% faster.
         load_eviction=lambda _: None if plan.transposed_axis is None else "evict_last",
-        **build(plan, finest_extents(nodes)),
+        otherwise=_launch(plan.otherwise, adds, extents) if plan.otherwise else None,
+        **build(plan, extents),
     )
 
 
@@ -95,4 +101,7 @@ def _tiled_launch(plan: AddPlan, extents: Sequence[Expr]) -> dict[str, Any]:
         "options": {"down_first": plan.down_first, "fixed_size": product(extents).is_number},
         "space": Space([planes, rows, columns], position),
         "aligned": [columns] if axis is None else [rows, columns],
+        "when": in_order(
+            [(rows, plan.fewest_rows), (columns, plan.fewest_columns), (plan.most_columns, columns)]
+        ),
     }

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..hardware.targets import VECTOR_BYTES, WARP, Gpu
+from ..hardware.targets import LINE_BYTES, VECTOR_BYTES, WARP, Gpu
 from ..hardware.tiles import Config, candidates, ceil_pow2
 from ..report import Refusal
 from ..settings import Settings
@@ -22,6 +22,11 @@ class AddPlan:
     long_rows: bool = False  # Most flat tiles lie inside one row.
     transposed_axis: int | None = None  # Some operand runs along this axis, not along the last.
     down_first: bool = False  # Consecutive programs move along that axis.
+    # Sizes that change may leave the range that fills the tiles. Flat tiles then take over.
+    fewest_rows: int | None = None
+    fewest_columns: int | None = None
+    most_columns: int | None = None
+    otherwise: "AddPlan | None" = None
 
 
 def plan_add(problem: AddProblem, gpu: Gpu, settings: Settings) -> AddPlan | Refusal:
@@ -44,6 +49,15 @@ def plan_add(problem: AddProblem, gpu: Gpu, settings: Settings) -> AddPlan | Ref
             configs.append({"ROWS": height, "COLUMNS": columns, "num_warps": warps})
         return candidates(configs, tune)
 
+    def flat(*shapes: tuple[int, bool, int], long_rows: bool = False) -> AddPlan:
+        configs = [
+            {"TILE": size, "VECTORS": int(wide), "num_warps": warps} for size, wide, warps in shapes
+        ]
+        return AddPlan(
+            "flat_tiles", "its operands share a layout", candidates(configs, tune), long_rows
+        )
+
+    usual = (one_round, True, 4), (2 * one_round, True, 4)
     if (axis := _transposed_axis(problem)) is not None:
         is_thin = min(problem.extents[axis], width) < _NARROWEST_TRANSPOSING_TILE
         if is_thin and not settings.takes_all:
@@ -52,7 +66,14 @@ def plan_add(problem: AddProblem, gpu: Gpu, settings: Settings) -> AddPlan | Ref
         # Finishing the shorter side first keeps both operands' DRAM pages together.
         down_first = problem.extents[axis] < width
         return AddPlan(
-            "row_tiles", "its operands differ in layout", configs, False, axis, down_first
+            "row_tiles",
+            "its operands differ in layout",
+            configs,
+            transposed_axis=axis,
+            down_first=down_first,
+            fewest_rows=min(problem.extents[axis], _NARROWEST_TRANSPOSING_TILE),
+            fewest_columns=min(width, _NARROWEST_TRANSPOSING_TILE),
+            otherwise=flat(*usual),
         )
 
     has_rows = len(problem.extents) > 1
@@ -69,17 +90,18 @@ def plan_add(problem: AddProblem, gpu: Gpu, settings: Settings) -> AddPlan | Ref
             rows=elements // width,
         )
         reason = "its rows lie apart" if has_gaps else "it broadcasts over rows of varying size"
-        return AddPlan("row_tiles", reason, configs)
-
-    flat = [(one_round, True, 4), (2 * one_round, True, 4)]
+        widest = max(config["COLUMNS"] for config in configs)
+        return AddPlan(
+            "row_tiles",
+            reason,
+            configs,
+            fewest_columns=widest // 2,
+            most_columns=widest if widest * min(sizes) < LINE_BYTES else None,
+            otherwise=flat(*usual),
+        )
     if has_gaps:  # Misaligned loads are narrow, so a thread needs many in flight.
-        flat = [(2 * one_round, True, 2), (one_round, True, 1), (one_round // 2, False, 4)]
-    configs = [
-        {"TILE": size, "VECTORS": int(wide), "num_warps": warps} for size, wide, warps in flat
-    ]
-    return AddPlan(
-        "flat_tiles", "its operands share a layout", candidates(configs, tune), long_rows
-    )
+        return flat((2 * one_round, True, 2), (one_round, True, 1), (one_round // 2, False, 4))
+    return flat(*usual, long_rows=long_rows)
 
 
 def _transposed_axis(problem: AddProblem) -> int | None:

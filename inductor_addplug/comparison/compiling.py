@@ -18,6 +18,7 @@ from ..backend import addplug
 from ..hardware.targets import interpreting
 from ..settings import read_settings, split_options, with_launcher
 from ..versions import require_triton
+from ..workarounds.cpp_backward import compiling_backward_early
 
 
 class Compilation:
@@ -88,7 +89,12 @@ def _stock(patches: Mapping[str, Any]) -> Callable[..., Any]:
 
         interpreter.install()
         patches = {**patches, "cpu_backend": "triton"}  # Stock too then runs a GPU's kernels.
-    return partial(compile_fx, config_patches=dict(patches))
+
+    def stock(graph: torch.fx.GraphModule, inputs: Any) -> Any:
+        with compiling_backward_early(patches):
+            return compile_fx(graph, inputs, config_patches=dict(patches))
+
+    return stock
 
 
 def _uncompiled(fn: Any) -> Any:

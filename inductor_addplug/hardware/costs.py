@@ -21,6 +21,8 @@ class Costs:
     atomic_sector: float = 26e-6  # One request carries up to 32 bytes.
     cached_atomic_sector: float = 18e-6
     segment_entry: float = 30e-6
+    segment_warp: float = 2.7e-4  # for each tile of rows, though they be empty
+    serial_entry: float = 0.07
     sort_entry: float = 50e-6
     sorted_entry: float = 10e-6
     radix_entry: float = 50e-6
@@ -39,6 +41,7 @@ class Costs:
 
     # Scatters in one launch. Each row reads the index of every entry of its batch.
     single_launch_entries: int = 512
+    paired_entries: int = 256  # In place, each entry reads the index of every other.
     # Tuning, hoisting and merging of runs pay only from this many entries on.
     large_scatter_entries: int = 2**15
 
@@ -47,9 +50,11 @@ class Costs:
     entries_per_replica_row: int = 3  # With fewer, most of a replica would stay empty.
     most_replicas: int = 2048
     replicas_of_growing_rows: int = 4  # The workspace must stay in proportion if rows grow.
+    most_shrinking_replicas: int = 256  # So of more than that, a call takes what its rows allow.
     replicas_against_hubs: int = 4
     replicas_worth_a_copy: int = 64  # A scatter that wants more is not run in place.
     contended_entries_per_cell: int = 128
+    unknown_bins: int = 2**15  # Rows whose number depends on data may be so few.
     sectors_that_hide_a_launch: int = 6 * 2**20
     entries_that_repay_a_layout: int = 2**20
     entries_per_row_that_repay_padding: int = 32
@@ -59,11 +64,10 @@ class Costs:
     # Repeatable histograms, in which each thread has a private replica.
     private_cells: int = 2**22
     private_replicas: int = 8192
-    fewest_private_steps: int = 16
-    most_private_steps: int = 1024
+    private_steps: tuple[int, int] = (16, 8192)  # the range of a replica's entries
 
     # A sort is cheaper than a visit to every row where a large table has few entries.
-    sparse_cells: int = 2**24
+    sparse_cells: int = 2**22
     sparse_rows_per_entry: int = 16
     sparse_cells_in_place: int = 2**22
     sparse_rows_per_entry_in_place: int = 4
@@ -88,7 +92,9 @@ class Costs:
     short_scan_length: int = 128
     tuned_scan_elements: int = 2**20
     stock_row_length: int = 8192  # Stock scans a row up to this length at full speed.
-    cached_lane_lengths: tuple[int, int] = (2**13, 2**17)
+    # Few lanes are cut into tiles that look back, from these lengths on.
+    split_row_words: int = 2**15
+    split_column_length: int = 2**11
     shared_scan_words: int = 6  # Beyond this, a shared launch costs too many registers.
     # How many lanes, or bytes of lanes, an SM needs to be busy.
     rows_per_sm: int = 2
@@ -97,4 +103,3 @@ class Costs:
     some_lane_bytes_per_sm: int = 96
     many_lane_bytes_per_sm: int = 2048
     summed_states_per_sm: int = 256
-    chunk_programs_per_sm: int = 4

@@ -1,5 +1,7 @@
 """Arithmetic on tile sizes, which Triton wants as powers of two."""
 
+from collections.abc import Sequence
+
 Config = dict[str, int]  # a template's constants, and `num_warps`
 
 
@@ -13,6 +15,13 @@ def floor_pow2(value: int) -> int:
 
 def clamp(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))
+
+
+def size_ranges(now: int, ends: Sequence[int]) -> list[tuple[int, int | None]]:
+    """A typical size and the end of each range, of which the last has none."""
+    typical = [*ends, 4 * max(ends, default=0)]
+    typical[sum(end < now for end in ends)] = now
+    return list(zip(typical, [*ends, None], strict=True))
 
 
 def candidates(configs: list[Config], tune: bool) -> list[Config]:

@@ -10,8 +10,11 @@ from torch._inductor import dependencies, ir, lowering
 from torch._inductor.virtualized import V, ops
 from torch.utils._ordered_set import OrderedSet
 
-from .launch import Launch, Producer
-from .sizes import Expr, product
+from .gates import OPEN, Gate, if_open
+from .launch import Launch, Producer, dense_layout
+from .sizes import Expr, ceil_div, product
+
+_CELLWISE_TILE = 1024
 
 stable_sort = lowering.fallback_handler(torch.ops.aten.sort.stable, add_to_fallback_set=False)
 
@@ -46,7 +49,7 @@ class LaunchBuffer(ir.TemplateBuffer):
         ]
         self.results = self.stored[: len(launch.results)]
         self.arrays = dict(zip(launch.arrays, self.stored[len(launch.results) :], strict=True))
-        updated = {pointer.tensor.get_name(): pointer.tensor for pointer in launch.updates.values()}
+        updated = {pointer.tensor.get_name(): pointer.tensor for pointer in launch.all_updates}
         self.updates = [
             ir.MutationOutput(ir.NoneLayout(device=device), tensor, self)
             for tensor in updated.values()
@@ -82,7 +85,7 @@ class LaunchBuffer(ir.TemplateBuffer):
 
     def get_read_names(self) -> OrderedSet[str]:
         names = OrderedSet(name for p in self.launch.all_producers for name in p.reads)
-        return names | OrderedSet(p.tensor.get_name() for p in self.launch.updates.values())
+        return names | OrderedSet(p.tensor.get_name() for p in self.launch.all_updates)
 
     def extract_read_writes(self, normalize: bool = False) -> dependencies.ReadWrites:
         def store_results(index: Sequence[Expr]) -> None:
@@ -97,7 +100,9 @@ class LaunchBuffer(ir.TemplateBuffer):
         return dataclasses.replace(deps, reads=reads, writes=deps.writes | arrays)
 
     def get_free_symbol_uses(self, unbacked_only: bool = False) -> OrderedSet[sympy.Symbol]:
-        expressions = [*self.launch.sizes.values()]
+        variants = self.launch.variants
+        expressions = [size for one in variants for size in one.sizes.values()]
+        expressions += [size for one in variants for size in one.when.free_symbols]
         for buffer in self.stored:
             expressions += buffer.get_size()
         used: OrderedSet[sympy.Symbol] = OrderedSet()
@@ -147,9 +152,35 @@ def stored(tensor: ir.TensorBox, layout: ir.FixedLayout | None = None) -> ir.Ten
     return tensor
 
 
-def filled(value: Any, count: Expr, dtype: torch.dtype, device: torch.device) -> ir.TensorBox:
-    """A workspace that is filled anew at every call."""
-    return stored(pointwise(lambda _: ops.constant(value, dtype), [count], dtype, device))
+def filled(
+    value: Any, count: Expr, dtype: torch.dtype, device: torch.device, when: Gate = OPEN
+) -> ir.TensorBox:
+    """A workspace that is filled anew at every call for which the gate is open."""
+    if when is OPEN:
+        return stored(pointwise(lambda _: ops.constant(value, dtype), [count], dtype, device))
+    return stored_when(
+        Producer(lambda *_: ops.constant(value, dtype), [count, 1], dtype), device, when
+    )
+
+
+def cellwise(values: Producer, **fields: Any) -> Launch:
+    """Hands values by row and column to the consumers, or stores them in the array `cells`."""
+    rows, width = values.extents
+    return Launch(
+        "cellwise",
+        configs=lambda _: [{"TILE": _CELLWISE_TILE, "num_warps": 4}],
+        grid=lambda tile: ceil_div(rows * width, tile["TILE"]),
+        sizes={"rows": rows, "width": width},
+        options={"count": len(values.dtypes), "stores": "arrays" in fields},
+        producers={"values": values},
+        **fields,
+    )
+
+
+def stored_when(values: Producer, device: torch.device, when: Gate) -> ir.TensorBox:
+    """The rows, one after another. Where the gate is shut, they take no launch and no memory."""
+    layout = dense_layout(device, values.dtypes[0], [if_open(when, product(values.extents))])
+    return emit(cellwise(values, arrays={"cells": layout}, when=when), device)[0]
 
 
 def reader(tensor: ir.IRNode) -> Callable[..., Any]:

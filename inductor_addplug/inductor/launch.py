@@ -1,7 +1,7 @@
 """What a lowering says about one kernel: its template, and all that the template may name."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 from unittest.mock import patch
 
@@ -14,6 +14,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from ..hardware.tiles import Config
+from .gates import OPEN, Gate
 from .sizes import Expr, MixedRadixIndex, product
 
 Eviction = Literal["evict_first", "evict_last"]
@@ -112,10 +113,27 @@ class Launch:
     load_eviction: Callable[[str], Eviction | None] = lambda name: None
     store_eviction: Eviction | None = None
     most_registers: int | None = None  # of a thread, where the grid should be resident at once
+    # Where this is shut, `otherwise` runs on the same buffers, if there is one.
+    when: Gate = OPEN
+    otherwise: "Launch | None" = None
+
+    @property
+    def variants(self) -> list["Launch"]:
+        return [self, *(self.otherwise.variants if self.otherwise else ())]
 
     @property
     def all_producers(self) -> list[Producer]:
-        return list(tree_leaves(dict(self.producers)))
+        return list(tree_leaves([dict(variant.producers) for variant in self.variants]))
+
+    @property
+    def all_updates(self) -> list[Pointer]:
+        return [pointer for variant in self.variants for pointer in variant.updates.values()]
+
+
+def first_of(variants: Sequence[Launch]) -> Launch:
+    """One launch, which runs as the first whose gate is open. The first names all new buffers."""
+    first, *rest = variants
+    return replace(first, otherwise=first_of(rest) if rest else None)
 
 
 def dense_layout(

@@ -21,6 +21,29 @@ def split_invariants(code: str, changing: Iterable[str]) -> tuple[str, str]:
     return "\n".join(invariant), "\n".join(repeated)
 
 
+def split_first_loads(code: str) -> tuple[str, str]:
+    """What issues the loads that wait for no other load, and what computes all else from those."""
+    first, rest, waiting = [], [], set[str]()
+    for statement in ast.parse(code).body:
+        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+        targets, text = (
+            [n.id for n in names if isinstance(n.ctx, ast.Store)],
+            ast.unparse(statement),
+        )
+        loads = (ast.unparse(node) for node in ast.walk(statement) if isinstance(node, ast.Call))
+        load = min((call for call in loads if call.startswith("tl.load(")), key=len, default=None)
+        waits = any(name.id in waiting for name in names)
+        if not waits and load:  # Even a cast would wait for it, so that goes to the rest.
+            first.append(f"{targets[0]}_ahead = {load}")
+            text = text.replace(load, f"{targets[0]}_ahead")
+        elif not waits:
+            first.append(text)
+        if waits or load:
+            waiting.update(targets)
+        rest.append(text)
+    return "\n".join(first), "\n".join(rest)
+
+
 def overlap_loads(code: str) -> list[str]:
     """The statements by how many loads they wait for, one after another.
 

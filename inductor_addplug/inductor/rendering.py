@@ -8,6 +8,8 @@ Besides the launch's sizes, functions, arrays and options, a template may use:
     {{ together([a, b], ["i", "i_ok"]) }} several producers' values, whose loads overlap, in a loop
                                           that changes only the names given
     {{ before_loop() }}                   what the next `together` need compute only once
+    {{ load_ahead() }}                    the first loads of a `together(..., ahead=True)`, for the
+                                          next round; it also stands after `before_loop`
     updates["name"]                       an update, where the template works out its name
     config                                the first one, for constants that all configs share
     INDEX                                 the integer type of coordinates
@@ -31,7 +33,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ..hardware.tiles import Config
 from .kernel import InliningKernel, conjunction
 from .launch import Launch, Pointer, Producer, Space
-from .overlap import overlap_loads, split_invariants
+from .overlap import overlap_loads, split_first_loads, split_invariants
 from .sizes import product, regroup
 
 _ROOT = Path(__file__).parents[1] / "templates"
@@ -79,10 +81,12 @@ class Renderer:
         self.snippets: list[str] = []
         self.stores = IndentedBuffer()
         self.preheader = 0  # the snippet that stands before the loop
+        self.ahead = self._mark(IndentedBuffer())
 
     def render(self, config: Config) -> str:
         calls: dict[str, Any] = {"consume": self.consume, "together": self.together}
         calls["before_loop"] = self.before_loop
+        calls["load_ahead"] = lambda: self.ahead
         calls |= tree_map(
             lambda one: functools.partial(self.produce, one), dict(self.launch.producers)
         )
@@ -113,9 +117,11 @@ class Renderer:
         self.preheader = len(self.snippets)
         return self._mark(IndentedBuffer())
 
-    def together(self, values: Sequence[str], changing: Sequence[str]) -> str:
+    def together(self, values: Sequence[str], changing: Sequence[str], ahead: bool = False) -> str:
         texts = (self.snippets[int(number)] for value in values for number in _MARK.findall(value))
         self.snippets[self.preheader], repeated = split_invariants("".join(texts), changing)
+        if ahead:
+            self.snippets[int(self.ahead.strip("\0"))], repeated = split_first_loads(repeated)
         lines = IndentedBuffer()
         lines.writelines(overlap_loads(repeated))
         return self._mark(lines) + "".join(f"{_MARK.sub('', value)}, " for value in values)

@@ -48,9 +48,9 @@ class Scheduling(TritonScheduling):
         if not isinstance(buffer, LaunchBuffer):
             return super().codegen_template(template, epilogue, prologue, **kwargs)
         nodes = [template, *epilogue]
-        self._write(buffer.launch, nodes, buffer)
-        if buffer.launch.decisions:  # A helper launch has the same origins, but no adds.
-            self.pointwise(nodes, buffer.launch.template)
+        expected = self._write(buffer.launch, nodes, buffer)
+        if expected and expected.decisions:  # A helper launch has the same origins, but no adds.
+            self.pointwise(nodes, expected.template)
         return None
 
     def codegen_node(self, node: Any) -> Any:
@@ -58,13 +58,18 @@ class Scheduling(TritonScheduling):
         launch = self.pointwise(nodes, None)
         if launch is None:
             return super().codegen_node(node)
-        return self._write(launch, nodes, None)
+        self._write(launch, nodes, None)
+        return None
 
-    def _write(self, launch: Launch, nodes: Sequence[Any], buffer: LaunchBuffer | None) -> None:
-        KernelWriter(launch, nodes, buffer).write()
+    def _write(
+        self, launch: Launch, nodes: Sequence[Any], buffer: LaunchBuffer | None
+    ) -> Launch | None:
+        expected = KernelWriter(launch, nodes, buffer).write()
         self.free_buffers_in_scheduler()
-        for decision in launch.decisions:
-            report.record(decision.node, launch.template, decision.reason, origins(nodes))
+        if expected:
+            for decision in expected.decisions:
+                report.record(decision.node, expected.template, decision.reason, origins(nodes))
+        return expected
 
 
 def install_scheduling(

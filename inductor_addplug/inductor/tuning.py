@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C import _len_torch_dispatch_stack
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.autograd import profiler
 
@@ -18,11 +19,33 @@ _RUNS = 5
 _HOST_LEAD_MS = 0.5
 
 
+class Choices(NamedTuple):
+    """The kernels among which the sizes of a call choose. Other numbers than theirs run none."""
+
+    chooser: str  # the text of a function from a call's arguments to a number
+    own: int | None  # the number of the kernel that holds this record
+    sources: dict[int, tuple[str, str]]  # the names and modules of the others
+
+
 class Tuner(CachingAutotuner):
     _settled: Any = None  # the launcher, once it is chosen and saved
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        choices = self.inductor_meta.pop("choices", None)
+        self._choices = choices and Choices(*choices)
+
+    def precompile(self, *args: Any, **kwargs: Any) -> None:
+        if not self._choices or self._choices.own is not None:
+            super().precompile(*args, **kwargs)
+
     def run(self, *args: Any, stream: Any, **kwargs: Any) -> Any:
-        """Stock's dispatch costs a quarter of a launch. Only those who watch launches need it."""
+        if (choices := self._choices) and (
+            choice := _function(choices.chooser)(*args)
+        ) != choices.own:
+            other = choices.sources.get(choice)
+            return other and _loaded(*other).run(*args, stream=stream, **kwargs)
+        # Stock's dispatch costs a quarter of a launch. Only those who watch launches need it.
         is_watched = profiler._is_profiler_enabled or _len_torch_dispatch_stack()
         if self._settled is not None and not is_watched and not kwargs:
             return self._settled(*args, stream=stream)
@@ -84,3 +107,12 @@ class Tuner(CachingAutotuner):
             if name in self.mutated_arg_names:
                 storages.pop(arg.untyped_storage().data_ptr(), None)
         return sum(storages.values())
+
+
+_function = functools.cache(eval)
+
+
+@functools.cache
+def _loaded(name: str, source: str) -> Any:
+    """A kernel that only other sizes need is compiled by the first call that has them."""
+    return getattr(PyCodeCache.load(source), name)

@@ -5,19 +5,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import sympy
 import torch
 from torch._inductor import ir
 
 from ..hardware.tiles import Config
 from ..inductor.arithmetic import INDUCTOR, monoid_functions
-from ..inductor.buffers import as_producer, emit, filled, pointwise, reader
-from ..inductor.launch import Decision, Function, Launch, Pointer, Producer, Space, dense_layout
+from ..inductor.buffers import emit, filled, pointwise, reader
+from ..inductor.gates import OPEN, SHUT, Gate, if_open, in_order
+from ..inductor.launch import (
+    Decision,
+    Function,
+    Launch,
+    Pointer,
+    Producer,
+    Space,
+    dense_layout,
+    first_of,
+)
 from ..inductor.sizes import Expr, ceil_div, product, unravel
 from ..monoids import Monoid
 from ..sites.scan import ScanSite
-from .plan import CHUNK_UNIT, ScanPlan
+from .plan import ScanPlan
 from .states import ScanInput
+from .tiling import HEAVIEST
 
 
 class _Geometry:
@@ -58,85 +68,83 @@ class _Geometry:
 
 
 def launch_scan(
-    plan: ScanPlan, sites: Sequence[ScanSite], monoid: Monoid, values: Sequence[ScanInput]
+    plans: Sequence[ScanPlan],
+    sites: Sequence[ScanSite],
+    monoid: Monoid,
+    values: Sequence[ScanInput],
 ) -> list[ir.TensorBox]:
     geometry, site = _Geometry(sites[0]), sites[0]
     device, (outers, length, inners) = geometry.device, geometry.extents
+    inputs = [geometry.producer(value) for value in values]
 
-    def grid(config: Config) -> Expr:
-        if plan.packed:
-            return ceil_div(outers * inners, config["LANES"])
-        return outers * ceil_div(inners, config["LANES"])
+    def variant(plan: ScanPlan, when: Gate) -> Launch:
+        tiling = plan.tiling
 
-    launch = Launch(
-        plan.template,
-        configs=plan.tiles,
-        grid=grid,
-        sizes={"outers": outers, "length": length, "inners": inners, "VECTOR": plan.vector},
-        options={
-            "dtypes": monoid.dtypes,
-            "outputs": [number for number, value in enumerate(values) if value.output],
-            "commutes": monoid.commutes,
-            "reverse": site.flipped_back,
-            "packed": plan.packed,
-            "fixed_length": length.is_number,
-            "chunk_unit": CHUNK_UNIT,
-            "totals_only": False,
-        },
-        producers={"inputs": [geometry.producer(value) for value in values]},
-        functions=monoid_functions(monoid) | {"combine_lagging": _lagging(monoid)},
-        results=[
-            dense_layout(device, v.output, geometry.shape, site.order) for v in values if v.output
-        ],
-        space=Space(geometry.extents, lambda *at: list(zip(at, geometry.extents, strict=True))),
-        aligned=[length if inners == 1 else inners],
-        decisions=[Decision(member.node, plan.reason) for member in sites],
-    )
-    if plan.template == "lookback":
-        launch = _with_tile_status(launch, values, device)
-    elif plan.template == "column_walk":
-        launch = _in_chunks(launch, plan.chunks, values, device)
-    return [geometry.output(result) for result in emit(launch, device)]
+        def blocks(config: Config) -> Expr:
+            if tiling.packed:
+                return ceil_div(outers * inners, config["LANES"])
+            return outers * ceil_div(inners, config["LANES"])
+
+        launch = Launch(
+            plan.template,
+            configs=tiling.tiles,
+            grid=blocks,
+            sizes={"outers": outers, "length": length, "inners": inners, "VECTOR": tiling.vector},
+            options={
+                "dtypes": monoid.dtypes,
+                "outputs": [number for number, value in enumerate(values) if value.output],
+                "commutes": monoid.commutes,
+                "reverse": site.flipped_back,
+                "in_strips": tiling.in_strips,
+                "packed": tiling.packed,
+                "fixed_length": length.is_number,
+            },
+            producers={"inputs": inputs},
+            functions=monoid_functions(monoid) | {"combine_lagging": _lagging(monoid)},
+            results=[
+                dense_layout(device, v.output, geometry.shape, site.order)
+                for v in values
+                if v.output
+            ],
+            space=Space(geometry.extents, lambda *at: list(zip(at, geometry.extents, strict=True))),
+            aligned=[length if inners == 1 else inners],
+            decisions=[Decision(member.node, plan.reason) for member in sites],
+            when=when,
+        )
+        return _looking_back(launch, values, device) if plan.template == "lookback" else launch
+
+    variants = []
+    for plan in plans:
+        when = in_order(
+            [(plan.most_lanes, outers * inners), (length, plan.shortest), (plan.longest, length)]
+        )
+        variants += [] if when is SHUT else [variant(plan, when)]
+        if when is OPEN:
+            break
+    results = emit(first_of(variants), device)[: len(variants[0].results)]
+    return list(map(geometry.output, results))
 
 
-def _with_tile_status(launch: Launch, values: Sequence[ScanInput], device: torch.device) -> Launch:
-    sizes = launch.sizes
+def _looking_back(launch: Launch, values: Sequence[ScanInput], device: torch.device) -> Launch:
     words = [(n, half) for n, v in enumerate(values) for half in range(v.dtype.itemsize // 4)]
-    slots = ceil_div(sizes["length"], min(config["STEPS"] for config in launch.configs(0)))
-    cells = 1 + len(words) * sizes["outers"] * sizes["inners"] * slots
+    # The consumers are not known yet, and the more they load the smaller is a tile.
+    tiles = [*launch.configs(0), *launch.configs(HEAVIEST)]
+    widest = max(tiles, key=lambda tile: tile["LANES"])
+    slots = ceil_div(launch.sizes["length"], min(tile["STEPS"] for tile in tiles))
+    plane = launch.grid(widest) * widest["LANES"] * slots
+    status = filled(0, 1 + len(words) * plane, torch.int64, device, launch.when)
+    carries = {
+        f"carries{number}": dense_layout(device, value.dtype, [if_open(launch.when, plane)])
+        for number, value in enumerate(values)
+    }
     return replace(
         launch,
-        grid=lambda config: launch.grid(config) * ceil_div(sizes["length"], config["STEPS"]),
-        sizes={**sizes, "slots": slots},
+        arrays=carries if launch.options["in_strips"] else {},
+        grid=lambda config: launch.grid(config) * ceil_div(launch.sizes["length"], config["STEPS"]),
+        sizes={**launch.sizes, "plane": plane},
         options={**launch.options, "words": words},
-        updates={"tile_status": Pointer(filled(0, cells, torch.int64, device), starts_zeroed=True)},
+        updates={"tile_status": Pointer(status, starts_zeroed=True)},
     )
-
-
-def _in_chunks(
-    launch: Launch, chunks: int, values: Sequence[ScanInput], device: torch.device
-) -> Launch:
-    """Emits the launch that totals the chunks, if there are several. Returns the one that scans."""
-    sizes, blocks = launch.sizes, launch.grid
-    chunk_length = ceil_div(sizes["length"], chunks * CHUNK_UNIT) * CHUNK_UNIT
-    launch = replace(
-        launch,
-        grid=lambda config: chunks * sympy.Max(blocks(config), 1),
-        sizes={**sizes, "CHUNKS": chunks, "chunk_length": chunk_length},
-    )
-    if chunks == 1:
-        return launch
-    extents = chunks, sizes["outers"] * sizes["inners"]
-    totalling = replace(
-        launch,
-        options={**launch.options, "totals_only": True},
-        arrays={f"totals{n}": dense_layout(device, v.dtype, extents) for n, v in enumerate(values)},
-        results=(),
-        space=None,
-        decisions=(),
-    )
-    totals = [as_producer(total) for total in emit(totalling, device)]
-    return replace(launch, producers={**launch.producers, "chunk_totals": totals})
 
 
 def _lagging(monoid: Monoid) -> Function:

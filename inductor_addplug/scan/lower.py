@@ -34,14 +34,14 @@ Build = Callable[[Sequence[ScanSite], Monoid, Sequence[ScanInput]], list[ir.Tens
 
 
 def claim(sites: Sequence[ScanSite], gpu: Gpu, settings: Settings) -> None:
-    def plan_of(group: Sequence[ScanSite]) -> ScanPlan | Refusal:
+    def plan_of(group: Sequence[ScanSite]) -> Sequence[ScanPlan] | Refusal:
         return plan_scan(problem_of(group), gpu, settings)
 
     def fits(group: Sequence[ScanSite]) -> bool:
         if group[-1].geometry != group[0].geometry:
             return False
         is_light = problem_of(group).words <= gpu.costs.shared_scan_words
-        return is_light and isinstance(plan_of(group), ScanPlan)
+        return is_light and not isinstance(plan_of(group), Refusal)
 
     taken = []
     for site in _normalised(claim_round_trips(sites, gpu, settings)):
@@ -60,9 +60,9 @@ def claim(sites: Sequence[ScanSite], gpu: Gpu, settings: Settings) -> None:
         else:
             taken.append(site)
     for group in group_siblings(taken, fits):
-        plan = plan_of(group)
-        assert isinstance(plan, ScanPlan)
-        _retarget(group, functools.partial(launch_scan, plan))
+        plans = plan_of(group)
+        assert not isinstance(plans, Refusal)
+        _retarget(group, functools.partial(launch_scan, plans))
 
 
 def _normalised(sites: Sequence[ScanSite]) -> list[ScanSite]:

@@ -22,6 +22,8 @@ class ScanProblem:
     order_sensitive: bool = True  # The result depends on how the steps are grouped.
     beside_reduction: bool = False  # Stock could run it in one kernel with a reduction.
     innermost: int = 1  # the size of the fastest axis of `inner`
+    fixed_length: bool = True
+    fixed_lanes: bool = True
 
     @property
     def lanes(self) -> int:
@@ -52,4 +54,6 @@ def problem_of(sites: Sequence[ScanSite]) -> ScanProblem:
         lanes_contiguous=bool(fastest - {axis}),
         order_sensitive=any(dtype.is_floating_point for dtype in dtypes),
         beside_reduction=any(site.beside_reduction for site in sites),
+        fixed_length=isinstance(shape[axis], int),
+        fixed_lanes=all(isinstance(shape[a], int) for a in order if a != axis),
     )

@@ -4,7 +4,7 @@ from ..graph.nodes import accumulator_type
 from ..hardware.targets import SECTOR_BYTES, Gpu
 from ..settings import Settings
 from .problem import ScatterProblem
-from .tiling import single_launch_tile, stays_cached
+from .tiling import segment_tiles, single_launch_tile, stays_cached
 
 _ROW_BYTES = 64  # An ordering has eight words for each row, which are written and then read.
 
@@ -20,24 +20,28 @@ def launch(gpu: Gpu, settings: Settings) -> float:
     return 0 if settings.as_if_large else by_launcher[settings.launcher]
 
 
-def sort(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> float:
+def sort(problem: ScatterProblem, gpu: Gpu, settings: Settings, stable: bool = False) -> float:
     costs = gpu.costs
     latency, each = costs.sort_latency, costs.sort_entry
     if problem.is_sorted:
         each = costs.sorted_entry
-    elif settings.deterministic:
+    if stable or (settings.deterministic and not problem.is_sorted):
         latency, each = costs.radix_latency, costs.radix_entry
     fixed = 0 if settings.as_if_large else 2 * launch(gpu, settings) + latency
     return fixed + problem.entries * each + problem.rows * _ROW_BYTES * costs.byte
 
 
-def segments(problem: ScatterProblem, gpu: Gpu) -> float:
+def segments(problem: ScatterProblem, gpu: Gpu, rows: int) -> float:
+    """It visits so many rows, while the base is being read and written."""
     row_bytes = problem.width * problem.dtype.itemsize
     fetched = max(row_bytes, SECTOR_BYTES * (1 if problem.rows_contiguous else problem.width))
     byte = gpu.costs.gathered_byte if problem.gathers else gpu.costs.byte
     # The ordering reads each stored operand out of turn, and so with a request for each entry.
     requests = 1 if problem.is_sorted else max(problem.streams, 1)
-    return problem.entries * max(requests * gpu.costs.segment_entry, fetched * byte)
+    summing = problem.entries * max(requests * gpu.costs.segment_entry, fetched * byte)
+    (tile,) = segment_tiles(problem.width, problem.dtype.itemsize, problem.gathers, tune=False)
+    warps = -(-rows // tile["ROWS"]) * -(-problem.width // tile["COLUMNS"]) * tile["num_warps"]
+    return max(summing, warps * gpu.costs.segment_warp - 2 * rows * row_bytes * gpu.costs.byte)
 
 
 def atomics(problem: ScatterProblem, gpu: Gpu, replicas: int) -> float:
@@ -53,4 +57,6 @@ def single_launch(problem: ScatterProblem, gpu: Gpu) -> float:
     tile = single_launch_tile(problem)
     programs = -(-problem.rows // tile["ROWS"]) * -(-problem.width // tile["COLUMNS"])
     hidden = 2 * problem.cells * problem.dtype.itemsize * gpu.costs.byte
-    return max(programs * gpu.costs.single_launch_program - hidden, 0) + segments(problem, gpu)
+    starting = max(programs * gpu.costs.single_launch_program - hidden, 0)
+    # If all entries of a batch go to one row, one warp takes them in turn.
+    return starting + segments(problem, gpu, 0) + problem.batch_entries * gpu.costs.serial_entry

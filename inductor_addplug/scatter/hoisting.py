@@ -22,14 +22,15 @@ from torch._inductor.utils import sympy_subs, upcast_compute_type
 from torch._inductor.virtualized import OpsWrapper, V, ops
 
 from ..graph.nodes import reached
-from ..inductor.buffers import pointwise, reader, stored
-from ..inductor.launch import freeze_reads
+from ..inductor.buffers import by_row, pointwise, reader, stored, stored_when
+from ..inductor.gates import OPEN, Gate
+from ..inductor.launch import Producer, freeze_reads
 from ..inductor.sizes import Expr, fits_int32
 from .operands import Destinations, Load
 
 _AXES = sympy.symbols("hoisted_entry hoisted_head hoisted_column", integer=True, nonnegative=True)
 _ENTRY, _HEAD, _COLUMN = _AXES
-_WORD_TYPES = torch.int32, torch.float32
+_WORD_TYPES = torch.int32, torch.float32, torch.bool
 # These have side effects or several results, which steps do not model.
 _OPAQUE = ("check_bounds", "device_assert_async", "frexp", "bucketize")
 
@@ -59,8 +60,9 @@ class Hoister(DefaultHandler):
         self,
         entry_at: Callable[[Expr], Expr] = lambda position: position,
         carry: Carry | None = None,
+        when: Gate = OPEN,
     ) -> None:
-        self.entry_at, self.carry = entry_at, carry
+        self.entry_at, self.carry, self.when = entry_at, carry, when
         self.steps: dict[Hashable, _Step] = {}
         self.gathers: dict[sympy.Symbol, _Step] = {}
         self.arrays: dict[tuple[_Step, Expr], Callable[..., Any]] = {}
@@ -196,7 +198,10 @@ class Hoister(DefaultHandler):
         def load(position: Expr, head: Expr) -> Any:
             return self._value(step, position, {_HEAD: head})
 
-        return reader(stored(pointwise(load, extents, _stored_type(step), device)))
+        if self.when is OPEN:
+            return reader(stored(pointwise(load, extents, _stored_type(step), device)))
+        values = Producer(load, extents, _stored_type(step))
+        return by_row(stored_when(values, device, self.when), extents[1])
 
     def _value(self, step: _Step, position: Expr, places: dict[Any, Expr]) -> Any:
         value = self._emit(step, position, places, {})
@@ -259,12 +264,13 @@ def _stored_type(step: _Step) -> torch.dtype:
 def _pack(values: Sequence[Any], dtypes: Sequence[torch.dtype]) -> Any:
     if len(values) == 1:
         return values[0]
-    low, high = (
-        ops.to_dtype(
-            ops.to_dtype_bitcast(ops.to_dtype(value, dtype), torch.int32, dtype), torch.int64
-        )
+    words = (
+        ops.to_dtype_bitcast(ops.to_dtype(value, dtype), torch.int32, dtype)
+        if dtype.is_floating_point
+        else value
         for value, dtype in zip(values, dtypes, strict=True)
     )
+    low, high = (ops.to_dtype(word, torch.int64) for word in words)
     low = ops.bitwise_and(low, ops.constant(2**32 - 1, torch.int64))
     return ops.bitwise_or(low, ops.bitwise_left_shift(high, ops.constant(32, torch.int64)))
 
@@ -273,7 +279,10 @@ def _unpack(value: Any, dtypes: Sequence[torch.dtype], number: int) -> Any:
     if len(dtypes) == 1:
         return value
     word = ops.bitwise_right_shift(value, ops.constant(32 * number, torch.int64))
-    return ops.to_dtype_bitcast(ops.to_dtype(word, torch.int32), dtypes[number], torch.int32)
+    word, dtype = ops.to_dtype(word, torch.int32), dtypes[number]
+    if dtype.is_floating_point:
+        return ops.to_dtype_bitcast(word, dtype, torch.int32)
+    return ops.to_dtype(word, dtype)
 
 
 def _revive(step: _Step, value: Any) -> Any:

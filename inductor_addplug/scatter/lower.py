@@ -22,11 +22,13 @@ from ..passes.inplace import copies_into, may_overwrite_base
 from ..settings import Settings
 from ..sites.scatter import ScatterSite, by_destinations
 from .bag_gradient import gradient_tensors
+from .detours import sort_gate
 from .lazy_messages import keep_lazy, lazy_messages
 from .operands import Operands, Tensors
 from .plan import (
     Atomics,
     Count,
+    InPlace,
     Ordered,
     PrivateReplicas,
     Ranks,
@@ -112,12 +114,13 @@ def _plan_and_sort(
     indices = [index.node for index in first.indices]
     node = given or insert_sort(first, indices, wraps, settings.deterministic)
     geometry = read_sort(given) if given and given.target is sort_index else first
-    return plans, SharedOrdering(node, geometry, ordered, workspaces, gpu)
+    when = sort_gate(ordered, [plan for plan in plans if isinstance(plan, Ordered)])
+    return plans, SharedOrdering(node, geometry, ordered, workspaces, gpu, when)
 
 
 def _plan_in_place(
     site: ScatterSite, otherwise: ScatterPlan, gpu: Gpu, settings: Settings
-) -> Atomics | TouchedRows | None:
+) -> InPlace | None:
     # Fresh zeros are better never stored than stored and then updated.
     if site.base is None or site.base.target is torch.ops.aten.full.default:
         return None
@@ -139,13 +142,13 @@ def _lower(
     tensors = _tensors(site, lowered)
     operands = Operands(site, tensors, gpu)
     match plan:
-        case SingleLaunch():
+        case SingleLaunch(in_place=False):
             return sum_in_one_launch(operands, plan)
         case Atomics():
             return atomic.add_atomically([([operands], plan)])[0]
         case PrivateReplicas():
             return atomic.add_privately(operands, plan)
-        case TouchedRows():
+        case TouchedRows() | SingleLaunch():
             return _update(site, gpu, tensors._replace(base=operands.stored_base()), plan)
 
     assert shared is not None
@@ -155,7 +158,7 @@ def _lower(
             return segmented.sum_segments([operands], plan, ordering)[0]
         case Count():
             report.record(site.node, "segment_lengths", plan.reason)
-            return segmented.count_segments(operands, ordering)
+            return segmented.count_segments(operands, plan, ordering)
         case Ranks():
             return fetch_add.rank_within_rows(operands, plan, ordering)
         case Replay():
@@ -163,7 +166,7 @@ def _lower(
 
 
 def _lower_in_place(
-    site: ScatterSite, gpu: Gpu, plan: Atomics | TouchedRows, otherwise: Any, lowered: Lowered
+    site: ScatterSite, gpu: Gpu, plan: InPlace, otherwise: Any, lowered: Lowered
 ) -> ir.TensorBox:
     table = lowered(site.base)
     if not _is_plain_storage(table):
@@ -182,13 +185,13 @@ def _lower_in_place(
     return _update(site, gpu, Tensors(table, indices, source), plan)
 
 
-def _update(
-    site: ScatterSite, gpu: Gpu, tensors: Tensors, plan: Atomics | TouchedRows
-) -> ir.TensorBox:
+def _update(site: ScatterSite, gpu: Gpu, tensors: Tensors, plan: InPlace) -> ir.TensorBox:
     """Scatters into the base itself."""
     operands, table = Operands(site, tensors, gpu), tensors.base
     if isinstance(plan, Atomics):
         return atomic.add_in_place(operands, plan, table)
+    if isinstance(plan, SingleLaunch):
+        return sum_in_one_launch(operands, plan, table)
     dtype = index_type([site.row_count, site.entry_count])
     radix = plan_radix(operands.problem, gpu, touched_rows_only=True)
     counters = reserve({}, radix, site, [site], dtype)

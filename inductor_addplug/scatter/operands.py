@@ -113,9 +113,14 @@ class Target(Destinations):
     def base(self, row: Expr, column: Expr) -> Any:
         return self._base(self.output_point(row, column))
 
-    def stored_base(self) -> ir.TensorBox:
+    def stored_base(self, for_atomics: bool = False) -> ir.TensorBox:
         """A copy that a scatter may update, laid out as the output."""
-        return stored(self.lazy_output(self.base), self.layout())
+
+        def load(row: Expr, column: Expr) -> Any:
+            value = self.base(row, column)
+            return self.reduction.for_atomic(value) if for_atomics else value
+
+        return stored(self.lazy_output(load), self.layout())
 
     def output_point(self, row: Expr, column: Expr) -> list[Expr]:
         places = dict(zip(self.site.rows, unravel(row, self.row_extents), strict=True))

@@ -1,20 +1,24 @@
 """How to run the scatters that share an index. Pure: no tensor and no compiler is touched."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import cast
 
 import torch
 
 from ..graph.nodes import accumulator_type
 from ..hardware.targets import SECTOR_BYTES, WARP, Gpu
-from ..hardware.tiles import ceil_pow2, floor_pow2
+from ..hardware.tiles import floor_pow2
 from ..report import Refusal
 from ..settings import Settings
 from . import estimates
-from .problem import ScatterProblem
+from .problem import Region, ScatterProblem
+from .sort.layout import HUB
 
 ATOMIC_VECTOR = 4  # A vector atomic adds so many float32 values.
+_FURTHEST_BITS = 24  # Sizes are not expected to move by a larger factor than 2 to this power.
 
 # In each strategy, `large` says whether the measures that pay only on large inputs are taken.
 
@@ -22,6 +26,7 @@ ATOMIC_VECTOR = 4  # A vector atomic adds so many float32 values.
 @dataclass(frozen=True)
 class SingleLaunch:
     reason: str
+    in_place: bool = False  # The first entry of each row updates it, and no other row is visited.
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,20 @@ class PrivateReplicas:
 
 
 @dataclass(frozen=True)
+class Detour:
+    """A plan that needs no ordering. A call takes it if its sizes lie in one of the regions."""
+
+    plan: Atomics | PrivateReplicas
+    regions: tuple[Region, ...]
+
+
+@dataclass(frozen=True)
 class Segments:
     reason: str
     large: bool
     tune: bool
     hoists_apart: bool  # Storing per-entry values in sorted order is worth a launch of its own.
+    detour: Detour | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +72,7 @@ class TouchedRows:
 @dataclass(frozen=True)
 class Count:
     reason: str
+    detour: Detour | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +87,7 @@ class Replay:
 
 Ordered = Segments | Count | Ranks | Replay  # These read the ordering that their index shares.
 Unordered = SingleLaunch | Atomics | PrivateReplicas | TouchedRows
+InPlace = SingleLaunch | Atomics | TouchedRows
 ScatterPlan = Ordered | Unordered
 
 
@@ -79,13 +95,89 @@ def plan_scatters(
     problems: Sequence[ScatterProblem], gpu: Gpu, settings: Settings, has_ordering: bool = False
 ) -> list[ScatterPlan]:
     """One plan for each problem. They have the same rows and entries, so one sort serves all."""
+    plans = _plan_for_now(problems, gpu, settings, has_ordering)
+    if settings.deterministic:
+        return [
+            _with_private_detour(*pair, gpu, settings) for pair in zip(problems, plans, strict=True)
+        ]
+    ordered = [one for one, plan in zip(problems, plans, strict=True) if isinstance(plan, Ordered)]
+    # Atomics gain only if they spare the sort.
+    if has_ordering or settings.strategy or not all(map(_may_use_atomics, ordered)):
+        return plans
+    detours = iter(_atomic_detours(ordered, gpu, settings))
+    return [
+        replace(plan, detour=next(detours)) if isinstance(plan, Segments | Count) else plan
+        for plan in plans
+    ]
+
+
+def _atomic_detours(
+    problems: Sequence[ScatterProblem], gpu: Gpu, settings: Settings
+) -> list[Detour | None]:
+    """Each size that can change is moved by powers of two, until a sort would no longer pay."""
+
+    def limit(change: Callable[[ScatterProblem, int], ScatterProblem]) -> int | None:
+        for factor in (2**bits for bits in range(1, _FURTHEST_BITS)):
+            plans = _plan_for_now([change(one, factor) for one in problems], gpu, settings)
+            if not any(isinstance(plan, Ordered) for plan in plans):
+                return factor
+        return None
+
+    def fewer_entries(one: ScatterProblem, factor: int) -> ScatterProblem:
+        rows = one.rows if one.fixed_rows else max(one.rows // factor, 1)
+        return replace(one, entries=max(one.entries // factor, 1), rows=rows)
+
+    def narrower(one: ScatterProblem, factor: int) -> ScatterProblem:
+        return one if one.fixed_width else replace(one, width=max(one.width // factor, 1))
+
+    def more_rows(one: ScatterProblem, factor: int) -> ScatterProblem:
+        return replace(one, rows=one.rows * factor)
+
+    if all(one.fixed_output and one.fixed_entries for one in problems):
+        return [None] * len(problems)
+    first, regions = problems[0], []
+    if not first.fixed_entries and (factor := limit(fewer_entries)):
+        regions.append(Region(most_entries=first.entries // factor))
+    if not first.fixed_rows and (factor := limit(more_rows)):
+        regions.append(
+            Region(
+                fewest_rows_per_entry=Fraction(2)
+                ** math.ceil(math.log2(first.rows * factor / first.entries))
+            )
+        )
+    shrinking = None if all(one.fixed_width for one in problems) else limit(narrower)
+    plan = Atomics(
+        "at these sizes atomics cost less than ordering the entries", large=True, tune=False
+    )
+    detours = []
+    for one in problems:
+        narrow = (
+            [Region(most_width=one.width // shrinking)] if shrinking and not one.fixed_width else []
+        )
+        detours.append(Detour(plan, (*regions, *narrow)) if regions or narrow else None)
+    return detours
+
+
+def _with_private_detour(
+    problem: ScatterProblem, plan: ScatterPlan, gpu: Gpu, settings: Settings
+) -> ScatterPlan:
+    """Whichever graph serves a call, the same sizes must take the same way."""
+    is_fixed = problem.fixed_output and problem.fixed_entries
+    region = _private_region(gpu)
+    is_too_large = problem.fixed_rows and problem.rows > (region.most_cells or 0)
+    if is_fixed or is_too_large or not _may_be_private(problem, settings):
+        return plan
+    assert isinstance(plan, Segments)
+    return replace(plan, detour=Detour(_plan_private(gpu), (region,)))
+
+
+def _plan_for_now(
+    problems: Sequence[ScatterProblem], gpu: Gpu, settings: Settings, has_ordering: bool = False
+) -> list[ScatterPlan]:
     alone = [_plan_unordered(problem, gpu, settings) for problem in problems]
     shared = [_plan_ordered(problem, gpu, settings) for problem in problems]
     savings = [
-        _time(problem, own, gpu, settings) - _time(problem, sharing, gpu, settings)
-        if own
-        else math.inf
-        for problem, own, sharing in zip(problems, alone, shared, strict=True)
+        _saving(*plans, gpu, settings) for plans in zip(problems, alone, shared, strict=True)
     ]
     sorting = 0 if has_ordering else estimates.sort(problems[0], gpu, settings)
     ordered = sum(max(saving, 0) for saving in savings) > sorting
@@ -93,6 +185,16 @@ def plan_scatters(
         own if own and (saving <= 0 or not ordered or settings.strategy) else sharing
         for own, sharing, saving in zip(alone, shared, savings, strict=True)
     ]
+
+
+def _saving(
+    problem: ScatterProblem, own: Unordered | None, sharing: Ordered, gpu: Gpu, settings: Settings
+) -> float:
+    if not own:
+        return math.inf
+    if isinstance(own, PrivateReplicas):  # Its sizes alone have decided.
+        return 0
+    return _time(problem, own, gpu, settings) - _time(problem, sharing, gpu, settings)
 
 
 def repays_one_pass(
@@ -103,7 +205,11 @@ def repays_one_pass(
 ) -> bool:
     """Whether the members of a softmax gain from an ordering. `sharing` are all of its index."""
     plans = plan_scatters(sharing, gpu, settings)
-    if settings.takes_all or any(isinstance(plan, Ordered) for plan in plans):
+    if (
+        settings.takes_all
+        or settings.deterministic
+        or any(isinstance(plan, Ordered) for plan in plans)
+    ):
         return True
     alone = dict(zip(sharing, plans, strict=True))
     widest = max(members, key=lambda problem: problem.width)
@@ -114,15 +220,20 @@ def repays_one_pass(
 
 def plan_in_place(
     problem: ScatterProblem, otherwise: ScatterPlan, is_input: bool, gpu: Gpu, settings: Settings
-) -> Atomics | TouchedRows | None:
+) -> InPlace | None:
     """The plan to use if the base may be overwritten, where that is better."""
     costs = gpu.costs
     if problem.fetches or _repays_accumulators(problem, otherwise, gpu):
         return None
     if isinstance(otherwise, Atomics) and otherwise.direct:
-        return otherwise
-    if settings.strategy:
-        return otherwise if isinstance(otherwise, TouchedRows) else None
+        return otherwise if problem.combiner == "sum" else None
+    if isinstance(otherwise, TouchedRows) or getattr(otherwise, "in_place", False):
+        return cast(InPlace, otherwise)
+    has_own_order = isinstance(otherwise, PrivateReplicas)
+    if settings.strategy or has_own_order or (settings.deterministic and _has_detour(otherwise)):
+        return None
+    # Any other plan copies the table, which a later call may have few entries for.
+    may_grow_sparse = is_input and not (problem.fixed_rows and problem.fixed_entries)
     if _adds_directly(problem) and not _order_matters(problem, settings):
         large = _is_large(problem, gpu, settings)
         tune = large and not settings.deterministic
@@ -134,16 +245,24 @@ def plan_in_place(
         saved = copying + (1 + is_input) * estimates.launch(gpu, settings)
         sorting = isinstance(otherwise, Ordered) * estimates.sort(problem, gpu, settings)
         other = _time(problem, otherwise, gpu, settings) + sorting + saved
-        return plan if _time(problem, plan, gpu, settings) < other else None
+        return plan if may_grow_sparse or _time(problem, plan, gpu, settings) < other else None
     is_large_table = settings.as_if_large or problem.cells >= costs.sparse_cells_in_place
-    if is_large_table and problem.rows >= costs.sparse_rows_per_entry_in_place * problem.entries:
+    is_sparse = problem.rows >= costs.sparse_rows_per_entry_in_place * problem.entries
+    if (is_large_table and is_sparse) or (
+        may_grow_sparse and (is_large_table or not problem.fixed_rows)
+    ):
         return _plan_touched_rows(problem, gpu, settings)
     return None
 
 
+def _has_detour(plan: ScatterPlan) -> bool:
+    return isinstance(plan, Segments) and plan.detour is not None
+
+
 def plan_bags(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Segments | Refusal:
     """A long bag is not cut into pieces, because ATen does not share one out either."""
-    if problem.entries * problem.width < gpu.costs.bag_elements and not settings.takes_all:
+    is_small = problem.entries * problem.width < gpu.costs.bag_elements
+    if is_small and not (settings.takes_all or settings.deterministic):
         return Refusal("it is too small to gain")
     reason = "its offsets order the entries"
     return Segments(reason, large=True, tune=not settings.deterministic, hoists_apart=True)
@@ -163,8 +282,12 @@ def pads_rows(problem: ScatterProblem, gpu: Gpu) -> bool:
     return gpu.has_vector_atomics and problem.width == ATOMIC_VECTOR - 1
 
 
-def _plan_touched_rows(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> TouchedRows:
+def _plan_touched_rows(
+    problem: ScatterProblem, gpu: Gpu, settings: Settings
+) -> TouchedRows | SingleLaunch:
     reason = "few entries for a large table, so only their rows are visited"
+    if _fits_one_launch(problem, problem.entries, gpu.costs.paired_entries, settings):
+        return SingleLaunch(reason, in_place=True)
     return TouchedRows(
         reason, _is_large(problem, gpu, settings), _hoists_apart(problem, gpu, settings)
     )
@@ -196,19 +319,20 @@ def _plan_unordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Un
     if problem.fetches or problem.in_softmax:
         return None
     costs, plans = gpu.costs, list[Unordered]()
-    # One launch does work for every pair of a row and an entry of its batch, so neither may grow.
-    is_fixed = problem.fixed_output and problem.fixed_entries
-    if is_fixed and problem.batch_entries <= costs.single_launch_entries:
+    if _order_matters(problem, settings):
+        is_fixed = problem.fixed_output and problem.fixed_entries
+        if is_fixed and _may_be_private(problem, settings) and _private_region(gpu).holds(problem):
+            return _plan_private(gpu)
+        if problem.only_counts:  # A product rounds otherwise than a sum.
+            return None
+    elif _may_use_atomics(problem):
+        plans.append(_plan_atomics(problem, gpu, settings))
+    most = costs.single_launch_entries
+    if problem.fixed_output and _fits_one_launch(problem, problem.batch_entries, most, settings):
         plans.append(SingleLaunch("each row has few entries to look through, in one launch"))
-    has_few_entries = problem.rows >= costs.sparse_rows_per_entry * problem.entries
-    is_sparse = has_few_entries and problem.cells >= costs.sparse_cells
-    if is_sparse and (_order_matters(problem, settings) or not _adds_directly(problem)):
+    may_shrink_to_bins = _may_be_private(problem, settings) and not problem.fixed_rows
+    if _is_sparse(problem, gpu) and not may_shrink_to_bins:
         plans.append(_plan_touched_rows(problem, gpu, settings))
-    elif problem.has_atomic and not problem.sums_in_stages:
-        if not _order_matters(problem, settings):
-            plans.append(_plan_atomics(problem, is_sparse, gpu, settings))
-        elif private := _plan_private(problem, gpu):
-            plans.append(private)
 
     if settings.strategy:
         plans = [plan for plan in plans if type(plan).__name__ == settings.strategy]
@@ -217,11 +341,21 @@ def _plan_unordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Un
     return min(plans, key=lambda plan: _time(problem, plan, gpu, settings), default=None)
 
 
-def _plan_atomics(
-    problem: ScatterProblem, is_sparse: bool, gpu: Gpu, settings: Settings
-) -> Atomics:
+def _fits_one_launch(problem: ScatterProblem, entries: int, most: int, settings: Settings) -> bool:
+    """Each row looks at every entry, so they may not grow. It sums in turn, unlike a hub."""
+    most = min(most, HUB - 1) if _order_matters(problem, settings) else most
+    return problem.fixed_entries and entries <= most and settings.strategy != "TouchedRows"
+
+
+def _is_sparse(problem: ScatterProblem, gpu: Gpu) -> bool:
+    has_few_entries = problem.rows >= gpu.costs.sparse_rows_per_entry * problem.entries
+    return has_few_entries and problem.cells >= gpu.costs.sparse_cells
+
+
+def _plan_atomics(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Atomics:
     large = _is_large(problem, gpu, settings)
-    may_be_direct = _adds_directly(problem) and (problem.rows_contiguous or is_sparse or not large)
+    is_apart = problem.rows_contiguous or _is_sparse(problem, gpu) or not large
+    may_be_direct = is_apart and (_adds_directly(problem) or _compares_directly(problem))
     is_replicated = large and (not may_be_direct or _repays_replicas(problem, gpu))
     replicas = _replicas(problem, gpu) if is_replicated else 1
     direct, tune = may_be_direct and replicas == 1, large and not settings.deterministic
@@ -236,35 +370,47 @@ def _time(problem: ScatterProblem, plan: ScatterPlan, gpu: Gpu, settings: Settin
     """The plan's time beyond a shared sort, and one reading and writing of the base."""
     launch = estimates.launch(gpu, settings)
     match plan:
+        case SingleLaunch(in_place=True):
+            return 2 * launch + estimates.segments(problem, gpu, rows=0)
         case SingleLaunch():
             return launch + estimates.single_launch(problem, gpu)
         case Atomics(direct=True):
             return 2 * launch + estimates.atomics(problem, gpu, replicas=0)
-        case Atomics(replicas=replicas) | PrivateReplicas(replicas=replicas):
+        case Atomics(replicas=replicas):
             return 3 * launch + estimates.atomics(problem, gpu, replicas)
         case Count():
             return launch
         case TouchedRows():
-            return 0  # It is chosen by its thresholds, and then always wins.
+            sorting = estimates.sort(replace(problem, rows=problem.entries), gpu, settings, True)
+            return 2 * launch + sorting + estimates.segments(problem, gpu, problem.entries)
         case _:
-            return launch + estimates.segments(problem, gpu)
+            return launch + estimates.segments(problem, gpu, problem.rows)
 
 
-def _plan_private(problem: ScatterProblem, gpu: Gpu) -> PrivateReplicas | None:
+def _plan_private(gpu: Gpu) -> PrivateReplicas:
     """Each thread sums into a replica of its own, so the order of the sums is fixed."""
+    return PrivateReplicas("few bins, and the sums must repeat", gpu.costs.private_replicas)
+
+
+def _private_region(gpu: Gpu) -> Region:
     costs = gpu.costs
-    needed = ceil_pow2(-(-problem.entries // costs.most_private_steps))
-    affordable = costs.private_cells // problem.cells, problem.entries // costs.fewest_private_steps
-    replicas = floor_pow2(min(max(costs.private_replicas, needed), *affordable))
-    fits = problem.fixed_output and problem.width < WARP and replicas >= WARP
-    if not fits or problem.entries > replicas * costs.most_private_steps:
-        return None
-    return PrivateReplicas("few bins, and the sums must repeat", replicas)
+    fewest, most = (costs.private_replicas * steps for steps in costs.private_steps)
+    cells = costs.private_cells // costs.private_replicas
+    return Region(fewest, most, most_width=WARP - 1, most_cells=cells)
+
+
+def _may_be_private(problem: ScatterProblem, settings: Settings) -> bool:
+    """It must not depend on the sizes of this compilation, but on those that are fixed it may."""
+    is_narrow = not problem.fixed_width or problem.width < WARP
+    is_usual = _may_use_atomics(problem) and not problem.only_counts
+    return is_narrow and is_usual and _order_matters(problem, settings)
 
 
 def _replicas(problem: ScatterProblem, gpu: Gpu) -> int:
     """Copies of the accumulator, which spread the requests for a popular row."""
     costs = gpu.costs
+    if not problem.known_rows:
+        return costs.most_shrinking_replicas
     # Filling and summing them must cost little beside the atomics themselves.
     requests = problem.entries * min(problem.width, ATOMIC_VECTOR) // ATOMIC_VECTOR
     wanted = min(costs.cheap_replica_cells, requests) // problem.cells
@@ -275,13 +421,14 @@ def _replicas(problem: ScatterProblem, gpu: Gpu) -> int:
     are_cached = costs.replicas_against_hubs * problem.rows * row_bytes <= gpu.cached_bytes
     if is_one_sector and are_cached and problem.entries >= costs.entries_that_repay_a_layout:
         wanted = max(wanted, costs.replicas_against_hubs)
-    most = costs.most_replicas if problem.fixed_output else costs.replicas_of_growing_rows
+    most = costs.most_replicas if problem.fixed_output else costs.most_shrinking_replicas
     return floor_pow2(min(wanted, most, problem.useful_replicas(gpu)))
 
 
 def _repays_replicas(problem: ScatterProblem, gpu: Gpu) -> bool:
     """Whether they are worth a launch more than stock takes, even if the index has no hub."""
-    is_contended = problem.entries >= gpu.costs.contended_entries_per_cell * problem.cells
+    cells = problem.cells if problem.known_rows else gpu.costs.unknown_bins * problem.width
+    is_contended = problem.entries >= gpu.costs.contended_entries_per_cell * cells
     hides_a_launch = problem.entries * problem.sectors >= gpu.costs.sectors_that_hide_a_launch
     return is_contended or hides_a_launch or _gains_from_layout(problem, gpu)
 
@@ -312,6 +459,16 @@ def _hoists_apart(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> bool
 def _order_matters(problem: ScatterProblem, settings: Settings) -> bool:
     is_exact = not problem.dtype.is_floating_point or problem.combiner in ("amax", "amin")
     return settings.deterministic and not is_exact
+
+
+def _may_use_atomics(problem: ScatterProblem) -> bool:
+    is_plain = not (problem.fetches or problem.in_softmax or problem.sums_in_stages)
+    return is_plain and problem.has_atomic
+
+
+def _compares_directly(problem: ScatterProblem) -> bool:
+    is_extreme = problem.combiner in ("amax", "amin") and problem.include_self
+    return is_extreme and problem.dtype == accumulator_type(problem.dtype)
 
 
 def _adds_directly(problem: ScatterProblem) -> bool:

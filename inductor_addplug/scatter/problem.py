@@ -1,8 +1,11 @@
 """A scatter as its plan sees it: a few numbers, and no graph."""
 
 from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ..graph.nodes import accumulator_type
 from ..graph.shapes import is_one, numel_hint
@@ -21,7 +24,9 @@ class ScatterProblem:
     combiner: str = "sum"
     include_self: bool = True
     rows_contiguous: bool = True  # The columns of a row are neighbours in the output's memory.
-    fixed_output: bool = True  # `rows` and `width` cannot change.
+    fixed_rows: bool = True
+    known_rows: bool = True  # Otherwise their number depends on data, and `rows` is a guess.
+    fixed_width: bool = True
     fixed_entries: bool = True
     counts: bool = False  # Every entry has the same finite value.
     fetches: Fetch | None = None
@@ -31,6 +36,10 @@ class ScatterProblem:
     streams: int = 0  # stored tensors of the messages' size, from which they are computed
     in_softmax: bool = False
     batches: int = 1  # Rows and entries fall into so many equal parts that have nothing in common.
+
+    @property
+    def fixed_output(self) -> bool:
+        return self.fixed_rows and self.fixed_width
 
     @property
     def cells(self) -> int:
@@ -58,6 +67,28 @@ class ScatterProblem:
         return self.combiner in ("sum", "mean", "amax", "amin")
 
 
+@dataclass(frozen=True)
+class Region:
+    """Bounds on the sizes of a scatter, all of which must hold."""
+
+    fewest_entries: int | None = None
+    most_entries: int | None = None
+    most_width: int | None = None
+    most_cells: int | None = None
+    fewest_rows_per_entry: Fraction | None = None
+
+    def orders(self, rows: Any, entries: Any, width: Any) -> list[tuple[Any, Any]]:
+        """Pairs in which the first is at least the second. The sizes may be symbolic."""
+        pairs = [(entries, self.fewest_entries), (self.most_entries, entries)]
+        pairs += [(self.most_width, width), (self.most_cells, rows * width)]
+        if ratio := self.fewest_rows_per_entry:
+            pairs.append((rows * ratio.denominator, entries * ratio.numerator))
+        return [pair for pair in pairs if None not in pair]
+
+    def holds(self, problem: ScatterProblem) -> bool:
+        return all(a >= b for a, b in self.orders(problem.rows, problem.entries, problem.width))
+
+
 def problem_of(site: ScatterSite) -> ScatterProblem:
     are_columns = [axis in site.column_axes for axis in site.order if not is_one(site.shape[axis])]
     return ScatterProblem(
@@ -68,8 +99,10 @@ def problem_of(site: ScatterSite) -> ScatterProblem:
         combiner=site.combiner,
         include_self=site.include_self,
         rows_contiguous=are_columns == sorted(are_columns),
-        fixed_output=all(isinstance(size, int) for size in site.shape),
-        fixed_entries=all(isinstance(size, int) for size in site.iteration_shape),
+        fixed_rows=all(isinstance(site.shape[axis], int) for axis in site.rows),
+        known_rows=not free_unbacked_symbols(site.row_count),
+        fixed_width=all(isinstance(site.shape[axis], int) for axis in site.columns),
+        fixed_entries=all(isinstance(site.iteration_shape[axis], int) for axis in site.entry_axes),
         counts=site.is_uniform,
         fetches=site.fetches,
         sums_in_stages=site.sums_in_stages,

@@ -95,6 +95,22 @@ class Reduction:
     def combine(self, left: State, right: State) -> State:
         return self.monoid.combine(INDUCTOR, left, right)
 
+    def atomic(self, direct: bool) -> tuple[Monoid, str | None]:
+        """How atomics combine: states in accumulators, or else values in the result itself."""
+        if not direct or self.problem.combiner == "sum":
+            return self.monoid, self.reducer.atomic
+        name = self.problem.combiner.removeprefix("a")
+        return monoids.named(name, self.value_type), f"tl.atomic_{name}"
+
+    def for_atomic(self, value: Any) -> Any:
+        """Atomics order floats by their bits, so a NaN gets the sign with which it wins."""
+        if self.problem.combiner == "sum" or self.value_type not in _KEY_TYPES:
+            return value
+        key_type = _KEY_TYPES[self.value_type]
+        bits = torch.iinfo(key_type).max if self.problem.combiner == "amax" else -1
+        winner = ops.to_dtype_bitcast(ops.constant(bits, key_type), self.value_type, key_type)
+        return ops.where(ops.ne(value, value), winner, value)
+
     def lift(self, value: Any) -> State:
         return self.reducer.to_state(ops.to_dtype(value, self.value_type))
 

@@ -41,17 +41,17 @@ def claim_shared_passes(
         host = claim_softmax(softmax, plans[node], orderings[node], gpu)
         hosts |= dict.fromkeys(softmax.nodes, host)
     for sharing in by_destinations(filter(may_share, sites)):
-        node = sharing[0].node
-        hosts |= _claim_siblings(sharing, plans[node], orderings[node], gpu)
+        hosts |= _claim_siblings(sharing, plans, orderings[sharing[0].node], gpu)
     return hosts
 
 
 def _claim_siblings(
-    sites: Sequence[ScatterSite], plan: Segments, shared: SharedOrdering, gpu: Gpu
+    sites: Sequence[ScatterSite], plans: Mapping[Node, Any], shared: SharedOrdering, gpu: Gpu
 ) -> dict[Node, Node]:
     def fits(group: Sequence[ScatterSite]) -> bool:
         first, last = group[0], group[-1]
         is_alike = same_sizes(first.shape, last.shape) and first.order == last.order
+        is_alike &= plans[first.node].detour == plans[last.node].detour
         common = messages_of(first) & messages_of(last)
         # A factor that is only spread over the columns costs little to read twice.
         shares_rows = any(not (is_alias(node) and has_gaps(node)) for node in common)
@@ -62,7 +62,7 @@ def _claim_siblings(
     for group in group_siblings(sites, fits):
         if len(group) > 1:
             node = merge_calls([site.node for site in group])
-            lower = functools.partial(_lower, group, plan, shared, gpu)
+            lower = functools.partial(_lower, group, plans[group[0].node], shared, gpu)
             retarget(node, lower, ordering=shared.node)
             merged |= {site.node: node for site in group}
     return merged

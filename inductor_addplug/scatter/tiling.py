@@ -22,6 +22,7 @@ _SDDMM_HEAD_BYTES = range(SECTOR_BYTES, 8 * LINE_BYTES + 1)
 _ATOMIC_TILE, _ONE_WARP_ATOMIC_TILE = (1024, 4), (512, 1)
 _ATOMIC_ENTRIES = 16, 256
 _IN_THREAD_CELLS = 2048
+ATOMIC_WIDTHS = 4, 16, 64  # A width that can change gets tiles for each range up to these.
 _COMPARED_PAIRS = (
     16 * WARP
 )  # One warp of a single launch holds so many pairs of a row and an entry.
@@ -61,13 +62,14 @@ def _row_tile(width: int, itemsize: int, row_bytes: int, rows_a_thread: int, war
     return {"ROWS": rows, "COLUMNS": columns, "num_warps": warps}
 
 
-def single_launch_tile(problem: ScatterProblem) -> Config:
-    entries, itemsize = ceil_pow2(problem.batch_entries), problem.dtype.itemsize
+def single_launch_tile(problem: ScatterProblem, in_place: bool = False) -> Config:
+    entries = ceil_pow2(problem.entries if in_place else problem.batch_entries)
+    itemsize = problem.dtype.itemsize
     if faults.SCAN_SHORTER_THAN_A_VECTOR.is_present:
         # The index is scanned in the layout of the messages, whose elements can be single bytes.
         entries = max(entries, VECTOR_BYTES)
     # A row with many entries loads more of them at once, and so takes fewer columns.
-    unroll = min(clamp(ceil_pow2(2 * problem.entries // problem.rows), 2, 16), entries)
+    unroll = min(clamp(ceil_pow2(2 * problem.entries // problem.rows), 4, 16), entries)
     tile = _row_tile(problem.width, itemsize, (8 if unroll <= 4 else 4) * LINE_BYTES, 1, 1)
     rows = clamp(_COMPARED_PAIRS // entries, 1, tile["ROWS"])
     return tile | {"ROWS": rows, "ENTRIES": entries, "UNROLL": unroll}
@@ -104,7 +106,7 @@ def _atomic_tile(entries: int, columns: int, warps: int, in_thread: bool = False
     return {"ENTRIES": entries, "COLUMNS": columns, "IN_THREAD": int(in_thread), "num_warps": warps}
 
 
-def private_tile(width: int) -> Config:
-    """Each thread has one cell."""
-    columns = ceil_pow2(width)
+def private_tile(width: int | None) -> Config:
+    """Each thread has one cell. A width that can change stays within a warp."""
+    columns = ceil_pow2(width or WARP)
     return {"ENTRIES": max(WARP // columns, 1), "COLUMNS": columns, "num_warps": 1}

@@ -35,6 +35,7 @@ BOOL_ALPHA = Fault("torch")
 # Each of these has a module of its own.
 CONSTANT_CUMSUM = Fault("torch", "2.15", _TORCH + "pull/193422")
 FLIP_OF_RESHAPE = Fault("torch", "2.14", _TORCH + "pull/190966")
+LATE_CPP_BACKWARD = Fault("torch")
 PADDED_OUTPUT = Fault("torch")
 RETURNED_VIEWS = Fault("torch")
 SPLIT_SCAN = Fault("torch", None, _TORCH + "issues/180221")

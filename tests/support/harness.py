@@ -14,7 +14,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.graph import GraphLowering
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inductor_addplug import hooks
+from inductor_addplug import hooks, report
 from inductor_addplug.hardware.costs import Costs
 from inductor_addplug.hardware.targets import Gpu
 
@@ -57,11 +57,12 @@ class Run:
 
     @property
     def kernels(self):
-        return re.findall(r"(\w+)\.run\(", self.code)
+        """Those that run at the sizes of the first call."""
+        return [name for name in re.findall(r"(\w+)\.run\(", self.code) if "_idle_" not in name]
 
     @property
     def templates(self):
-        return re.findall(r"triton_addplug_(\w+)_\d+\.run\(", self.code)
+        return re.findall(r"triton_addplug_(\w+)_\d+", " ".join(self.kernels))
 
 
 @contextlib.contextmanager
@@ -69,6 +70,13 @@ def generated_code():
     modules = []
     with patch.object(GraphLowering, "save_output_code", modules.append):
         yield modules
+
+
+@contextlib.contextmanager
+def decisions():
+    """Those of backward too, which a GPU would compile on another thread."""
+    with report.collecting() as found, torch.autograd.set_multithreading_enabled(False):
+        yield found
 
 
 def compilations():

@@ -14,7 +14,9 @@ import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.codecache import PyCodeCache
+from torch._inductor.compile_fx import compile_fx
 from torch._inductor.exc import InductorError
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import InterpreterError
@@ -39,6 +41,7 @@ INTERPRETED = {
     "RETURNED_VIEWS": ["returned_view"],
     "SAVED_FALSE_STRIDES": ["saved_false_strides"],
     "COPIED_ORIGINAL_ATEN": ["copied_original_aten"],
+    "LATE_CPP_BACKWARD": ["late_cpp_backward"],
 }
 OFFLINE = {
     "NARROW_INDEX_PRODUCT": ["narrow_index_product"],
@@ -296,6 +299,24 @@ def _compile(fn, dynamic=None, **options):
     interpreter.install()
     options |= {"cpu_backend": "triton"}  # This needs no C++ compiler.
     return torch.compile(fn, backend="inductor", fullgraph=True, dynamic=dynamic, options=options)
+
+
+def late_cpp_backward():
+    """Forward is told to keep its kernels' binaries, and backward is not."""
+    keeps = []
+
+    def note(module, *_, **__):
+        keeps.append(torch._inductor.config.triton.store_cubin)
+        return make_boxed_func(module.forward)
+
+    def backend(module, inputs):
+        return compile_fx(module, inputs, note, config_patches={"cpp_wrapper": True})
+
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        torch.compile(torch.sin, backend=backend)(
+            torch.ones(3, requires_grad=True)
+        ).sum().backward()
+    return keeps == [True, False]
 
 
 def _differs(fn, *args, dynamic=None):

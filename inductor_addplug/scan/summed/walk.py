@@ -15,7 +15,7 @@ from ...inductor.sizes import Expr, ceil_div, product, ravel, unravel
 from ...sites.formulas import Label
 from ...sites.summed_scans import STEP, LastState, SummedScans
 from .merging import Steps
-from .plan import WALK_DEPTH
+from .plan import WALK_DEPTH, WALK_REGISTERS
 
 
 def slot_label(summed: SummedScans) -> Label:
@@ -59,12 +59,14 @@ def lower_walk(summed: SummedScans, tiles: list[Config], lowered: Lowered) -> li
             "depth": WALK_DEPTH,
             "group": min(ceil_pow2(slots), WALK_DEPTH),
             "fixed_length": length.is_number,
+            "fixed_lanes": (extents[0] * extents[2]).is_number,
         },
         producers={"values": Producer(load, [*extents, slots], *steps.dtypes)},
         functions=monoid_functions(monoid) | {"terms": steps.terms()},
         arrays={f"last{number}": last_layout for number in lasts},
         results=[dense_layout(result.device, result.dtype, shape, order)],
         space=Space(extents, lambda *at: list(zip(at, extents, strict=True))),
+        most_registers=WALK_REGISTERS,
         decisions=[Decision(summed.sites[0].node, "its states are summed, and never stored")],
     )
     sums, *states = emit(launch, result.device)

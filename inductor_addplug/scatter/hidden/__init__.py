@@ -7,10 +7,11 @@ from .grid_sample import take_grid_sample
 from .histograms import take_bincount, take_histc
 from .interpolation import differentiate_by_gathers, interpolate_backward
 from .resampling import take_interpolate_backward, take_pooling_backward
-from .segments import take_segment_backward, take_segment_reduce
+from .segments import forget_summed_data, take_segment_backward, take_segment_reduce
 
 __all__ = [
     "differentiate_by_gathers",
+    "forget_summed_data",
     "interpolate_backward",
     "take_bincount",
     "take_grid_sample",

@@ -91,11 +91,8 @@ def take_bincount(node: Node, gpu: Gpu, settings: Settings) -> Refusal | None:
     bins = size.node.maybe_as_int() if isinstance(size, torch.SymInt) else size
     is_only_measured = all(user.target is aten.sym_size.int for user in node.users)
     is_needed = is_only_measured or (settings.deterministic and weights is not None)
-    if not (is_needed or settings.takes_all):
-        if numel_hint(ids.shape) < gpu.costs.counted_entries:
-            return Refusal("it is too small to gain")
-        if bins is None:  # Replicas against contention need a number.
-            return Refusal("its number of bins is unknown; reshape the result to that number")
+    if not (is_needed or settings.takes_all) and numel_hint(ids.shape) < gpu.costs.counted_entries:
+        return Refusal("it is too small to gain")
 
     length = call_traced(node, _length, given["self"], given["minlength"])
     with node.graph.inserting_before(node):

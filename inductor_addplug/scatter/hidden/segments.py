@@ -14,8 +14,10 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ... import report
+from ...graph import building
 from ...graph.nodes import FLOAT_DTYPES, accumulator_type, arguments, value
 from ...graph.shapes import same_sizes
+from ...graph.size_nodes import as_arguments
 from ...graph.spelling import spell_out
 from ...hardware.targets import Gpu
 from ...passes.extremes import materialize
@@ -66,6 +68,19 @@ def take_segment_backward(node: Node, gpu: Gpu, settings: Settings) -> Refusal |
     for reduction in _reductions(spell_out(node, _backward, call, *operands)):
         claim_ranges(reduction, gpu, settings)
     return None
+
+
+def forget_summed_data(node: Node) -> None:
+    """In the joint graph. The gradient of a sum reads no data, but forward would save it."""
+    given = arguments(node)
+    if isinstance(found := _read(given, value(given["grad"])), Refusal):
+        return
+    if _COMBINERS[found[0].reduce] == "sum" and len(node.args) >= 3:
+        data = value(given["data"])
+        sizes = as_arguments(data.shape, node.prev, [given["data"]])
+        how = {"dtype": data.dtype, "device": data.device}
+        node.update_arg(1, given["grad"])
+        node.update_arg(2, building.call(node, node, aten.full.default, sizes, 0, **how))
 
 
 def _reductions(nodes: list[Node]) -> list[Node]:

@@ -8,6 +8,7 @@ import torch
 from torch._inductor import ir
 
 from ...inductor.buffers import LaunchBuffer, reader
+from ...inductor.gates import OPEN, Gate
 from ...inductor.launch import Launch, Pointer, Producer, dense_layout
 from ...inductor.sizes import ceil_div
 from ...sites.scatter import ScatterSite
@@ -30,7 +31,11 @@ def extents_of(site: ScatterSite, touched_rows_only: bool = False) -> Extents:
 
 
 def sort(
-    destinations: Destinations, plan: SortPlan, counters: Counters, is_saved: bool = False
+    destinations: Destinations,
+    plan: SortPlan,
+    counters: Counters,
+    is_saved: bool = False,
+    when: Gate = OPEN,
 ) -> tuple[ir.TensorBox, Ordering]:
     dtype = counters.tensor.get_dtype()
     rows, entries, device = destinations.rows, destinations.entries, destinations.device
@@ -61,7 +66,7 @@ def sort(
             sizes["rows"] = rows
             arrays["scratch"] = (3 * tiles + grid) * tile["TILE"] + (2 * tiles + 1) * tile["DIGITS"]
         case LongRadixSort():
-            template, producers = "radix_lists", sort_by_passes(destinations, plan, counters)
+            template, producers = "radix_lists", sort_by_passes(destinations, plan, counters, when)
     launch = Launch(
         template,
         configs=lambda _: [tile],
@@ -72,6 +77,7 @@ def sort(
         producers={**producers, "payloads": []},
         updates={"workspace": Pointer(counters.tensor, starts_zeroed=True)},
         arrays={name: dense_layout(device, dtype, [size]) for name, size in arrays.items()},
+        when=when,
     )
     buffer = LaunchBuffer(launch, device)
 
@@ -96,5 +102,5 @@ def sort(
         options["keeps_entries"] = True
 
     tensor = ir.TensorBox.create(buffer)
-    source = Source(is_sorted, carry, keep_entries)
+    source = Source(is_sorted, carry, keep_entries, when)
     return tensor, read_ordering(tensor, extents, counters, source)

@@ -3,6 +3,7 @@
 from typing import Any
 
 PIECE = 32  # A row of at least twice so many entries is a hub, and is cut into pieces this long.
+HUB = 2 * PIECE
 FAN_IN = 32  # So many partial sums of a hub make one of the next level.
 PAUSE_NS = 200  # A program that waits for a phase of the sort looks again after so long.
 LINE = 32  # Each part starts on a cache line.

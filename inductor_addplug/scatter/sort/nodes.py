@@ -16,6 +16,7 @@ from ...graph import building
 from ...graph.nodes import ancestors, value
 from ...graph.size_nodes import as_arguments
 from ...hardware.targets import Gpu
+from ...inductor.gates import OPEN, Gate
 from ...inductor.retarget import Lowered, retarget
 from ...inductor.sizes import index_type
 from ...sites.scatter import Index, ScatterSite
@@ -85,21 +86,26 @@ class SharedOrdering:
         sums: Sequence[ScatterSite],
         workspaces: dict[Any, Workspace],
         gpu: Gpu,
+        when: Gate = OPEN,
     ) -> None:
-        """`geometry` says how the sort's indices make a row."""
+        """`geometry` says how the sort's indices make a row. `when` is open if the sums read it."""
         self.node, self.geometry, plan = node, geometry, None
         self._lowered: WeakKeyDictionary[Any, Ordering] = WeakKeyDictionary()
         if node.target is sort_index:
             indices, _, _, _, wraps, stable = node.args
             self.geometry = replace(geometry, wraps=wraps)
             plan = plan_sort(problem_of(geometry), gpu, stable)
-            retarget(node, functools.partial(self._lower_sort, indices, plan))
+            retarget(node, functools.partial(self._lower_sort, indices, plan, when))
         self._counters = reserve(workspaces, plan, geometry, sums, value(node).dtype)
 
-    def _lower_sort(self, indices: Any, plan: SortPlan, lowered: Lowered) -> ir.TensorBox:
+    def _lower_sort(
+        self, indices: Any, plan: SortPlan, when: Gate, lowered: Lowered
+    ) -> ir.TensorBox:
         destinations = Destinations(self.geometry, lowered(indices))
         is_saved = any(user.op == "output" for user in V.graph.current_node.users)
-        tensor, self._lowered[V.graph] = sort(destinations, plan, self._counters(), is_saved)
+        tensor, self._lowered[V.graph] = sort(
+            destinations, plan, self._counters(), is_saved, OPEN if is_saved else when
+        )
         return tensor
 
     def read(self, lowered: Lowered) -> Ordering:

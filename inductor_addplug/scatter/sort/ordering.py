@@ -9,6 +9,7 @@ from torch._inductor import ir
 from torch._inductor.virtualized import ops
 
 from ...inductor.buffers import reader
+from ...inductor.gates import Gate
 from ...inductor.sizes import Expr
 from ..hoisting import Carry, Hoister
 from .workspace import Counters
@@ -63,6 +64,7 @@ class Source(NamedTuple):
     is_sorted: bool
     carry: Carry
     keep_entries: Callable[[], None]  # It stores the entries' numbers only if asked to.
+    when: Gate  # Where this gate is shut, nothing may be read from the ordering.
 
 
 def read_ordering(
@@ -93,6 +95,6 @@ def read_ordering(
         first=part("firsts"),
         length=part("lengths"),
         row=part("rows"),
-        hoister=Hoister(entry, source.carry if source else None),
+        hoister=Hoister(entry, source.carry, source.when) if source else Hoister(entry),
         hubs=hubs,
     )

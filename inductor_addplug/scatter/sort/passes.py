@@ -7,6 +7,7 @@ from torch._inductor.virtualized import ops
 
 from ...hardware.tiles import Config
 from ...inductor.buffers import as_producer, emit
+from ...inductor.gates import Gate
 from ...inductor.launch import Launch, Pointer, Producer, dense_layout
 from ...inductor.sizes import Expr, ceil_div
 from ..operands import Destinations
@@ -18,7 +19,7 @@ _UPSWEEP_WARPS = 4
 
 
 def sort_by_passes(
-    destinations: Destinations, plan: LongRadixSort, counters: Counters
+    destinations: Destinations, plan: LongRadixSort, counters: Counters, when: Gate
 ) -> dict[str, Producer]:
     """The rows in ascending order, and the entry that each came from."""
     entries, device, dtype = destinations.entries, destinations.device, counters.tensor.get_dtype()
@@ -30,7 +31,9 @@ def sort_by_passes(
         template: str, config: Config, grid: Expr, arrays: dict[str, Expr], **fields: Any
     ) -> list[Any]:
         layouts = {name: dense_layout(device, dtype, [size]) for name, size in arrays.items()}
-        launch = Launch(template, lambda _: [config], lambda _: grid, arrays=layouts, **fields)
+        launch = Launch(
+            template, lambda _: [config], lambda _: grid, arrays=layouts, when=when, **fields
+        )
         return emit(launch, device)
 
     key = Producer(destinations.row, [entries], dtype)

@@ -3,17 +3,20 @@
 import functools
 from typing import Any
 
+import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import ops
+from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from ...hardware.targets import WARP
 from ...inductor.buffers import by_row, emit, filled, stored
+from ...inductor.gates import OPEN, Gate, if_open
 from ...inductor.launch import Launch, Pointer, Producer, dense_layout
 from ...inductor.sizes import Expr, ceil_div
 from ...monoids import State
 from ..operands import Load, Operands
-from ..plan import ATOMIC_VECTOR, pads_rows
+from ..plan import ATOMIC_VECTOR, Atomics, PrivateReplicas, pads_rows
 
 _INLINE_REPLICAS = 8  # The finishing kernel reads at most so many for one element.
 _REPLICA_FAN_IN = 64
@@ -22,16 +25,24 @@ _REPLICA_FAN_IN = 64
 class Accumulators:
     """They lie as `[replica, row, column]`. One more column counts the entries if need be."""
 
-    def __init__(self, operands: Operands, replicas: int) -> None:
-        self.operands, self.replicas, reduction = operands, replicas, operands.reduction
+    def __init__(
+        self, operands: Operands, plan: Atomics | PrivateReplicas, when: Gate = OPEN
+    ) -> None:
+        self.when, replicas, costs = when, sympy.Integer(plan.replicas), operands.gpu.costs
+        self.operands, reduction = operands, operands.reduction
         rows, columns = operands.rows, operands.width + int(reduction.needs_count)
         is_padded = reduction.needs_count or pads_rows(operands.problem, operands.gpu)
         if is_padded and operands.gpu.has_vector_atomics and columns.is_number and columns > 2:
             columns = ATOMIC_VECTOR * ceil_div(columns, ATOMIC_VECTOR)
         self.columns, self.cells = columns, rows * columns
+        if isinstance(plan, Atomics) and not self.cells.is_number:
+            affordable = FloorDiv(costs.cheap_replica_cells, Max(self.cells, 1))
+            fewest = costs.replicas_of_growing_rows
+            replicas = replicas if replicas <= fewest else Max(Min(affordable, replicas), fewest)
+        self.replicas = replicas
         # An atomic combines a single value.
         (self.dtype,), (identity,) = reduction.monoid.dtypes, reduction.monoid.identity
-        tensor = filled(identity, replicas * self.cells, self.dtype, operands.device)
+        tensor = filled(identity, replicas * self.cells, self.dtype, operands.device, when)
         self.pointer = Pointer(
             tensor, lambda replica, row, column: (replica * rows + row) * columns + column
         )
@@ -47,8 +58,14 @@ class Accumulators:
         return Producer(load, [operands.entries, self.columns], self.dtype)
 
     def result(self) -> ir.TensorBox:
+        return stored(self.operands.lazy_output(self.finished()), self.operands.layout())
+
+    def finished(self) -> Load:
+        """The result, by row and column."""
         operands, reduction = self.operands, self.operands.reduction
         read, replicas = by_row(self.pointer.tensor, self.cells), self.replicas
+        if not replicas.is_number:
+            read, replicas = self._partial_sums(read, 1, replicas), 1
         while replicas > _INLINE_REPLICAS:
             fan_in = min(replicas, _REPLICA_FAN_IN)
             replicas //= fan_in
@@ -63,9 +80,9 @@ class Accumulators:
             count = total(row, operands.width)[0] if reduction.needs_count else None
             return reduction.finish(total(row, column), count, operands.base(row, column))
 
-        return stored(operands.lazy_output(finished), operands.layout())
+        return finished
 
-    def _partial_sums(self, read: Load, count: int, fan_in: int) -> Load:
+    def _partial_sums(self, read: Load, count: int, fan_in: Expr) -> Load:
         device, cells = self.operands.device, self.cells
         launch = Launch(
             "partial_sums",
@@ -74,6 +91,9 @@ class Accumulators:
             sizes={"cells": cells, "FAN_IN": fan_in, "PARTIALS": count},
             producers={"replica_of": Producer(read, [count * fan_in, cells], self.dtype)},
             functions=self.operands.reduction.functions,
-            arrays={"totals": dense_layout(device, self.dtype, [count * cells])},
+            arrays={
+                "totals": dense_layout(device, self.dtype, [if_open(self.when, count * cells)])
+            },
+            when=self.when,
         )
         return by_row(emit(launch, device)[0], cells)

@@ -1,7 +1,7 @@
 """A segmented reduction: each row is summed in registers and stored once, with no atomics."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -14,17 +14,20 @@ from ... import monoids
 from ...hardware.targets import VECTOR_BYTES
 from ...hardware.tiles import Config
 from ...inductor.arithmetic import monoid_functions
-from ...inductor.buffers import LaunchBuffer, stored
-from ...inductor.launch import Decision, Function, Launch, Pointer, Producer, dense_layout
+from ...inductor.buffers import LaunchBuffer, cellwise, emit, stored
+from ...inductor.gates import OPEN, SHUT
+from ...inductor.launch import Decision, Function, Launch, Pointer, Producer, dense_layout, first_of
 from ...inductor.sizes import Expr, ceil_div, product, size_hint
 from ...monoids import Monoid, State
+from ..detours import detour_gate
 from ..eviction import load_evictions, store_eviction
 from ..heads import Heads
 from ..operands import Load, Operands, Target
-from ..plan import Segments, TouchedRows
+from ..plan import Count, Segments, TouchedRows
 from ..sort.layout import FAN_IN, PIECE
 from ..sort.ordering import Ordering
 from ..tiling import segment_tiles
+from .atomic import accumulate
 
 _UNROLL = 4
 _TILES_A_PROGRAM = 2  # They share the start of a program, which takes as long as a few entries.
@@ -81,11 +84,30 @@ def sum_segments(
         row_types=[one.dtype for one in sums],
         finish=finish,
     )
-    return run_pass(work, plan, ordering, table)
+    return run_pass(work, plan, ordering, table, lambda: _detour(sums, plan))
+
+
+def _detour(sums: Sequence[Operands], plan: Segments | TouchedRows) -> Launch | None:
+    """Emits all launches of the plan's detour but the last, which finishes the accumulators."""
+    first = sums[0]
+    if (when := detour_gate(first.site, plan)) is SHUT:
+        return None
+    assert isinstance(plan, Segments) and plan.detour
+    loads = [accumulate(one, plan.detour.plan, when).finished() for one in sums]
+    results = Producer(
+        lambda *at: [load(*at) for load in loads],
+        [first.rows, first.width],
+        *(one.dtype for one in sums),
+    )
+    return cellwise(results, space=first.space(), when=when)
 
 
 def run_pass(
-    work: Pass, plan: Segments | TouchedRows, ordering: Ordering, table: ir.TensorBox | None = None
+    work: Pass,
+    plan: Segments | TouchedRows,
+    ordering: Ordering,
+    table: ir.TensorBox | None = None,
+    emit_detour: Callable[[], Launch | None] = lambda: None,
 ) -> list[Any]:
     """The result for each target. A narrow one that nothing reads is None."""
     wide = [one for one, narrow in zip(work.targets, work.are_narrow, strict=True) if not narrow]
@@ -101,6 +123,7 @@ def run_pass(
         hoisted = ordering.hoister.hoist(
             work.message, extents, device, first, plan.hoists_apart, work.hoists_by_head
         )
+    detour = emit_detour()  # Its updates would have kept the sort from carrying what is hoisted.
     gathers = hoisted is not None or (plan.large and first.problem.gathers)
     message = Producer(
         hoisted or by_position,
@@ -180,6 +203,8 @@ def run_pass(
         decisions=[Decision(target.site.node, plan.reason) for target in work.targets],
         load_eviction=load_evictions(first, Producer(work.message, extents, *dtypes)),
         store_eviction=store_eviction(first),
+        when=~detour.when if detour else OPEN,
+        otherwise=detour and replace(detour, when=OPEN),
     )
     buffer = LaunchBuffer(launch, device)
     if table is not None:
@@ -201,7 +226,7 @@ def _functions(work: Pass) -> dict[str, Function]:
     return monoid_functions(work.monoid) | {"finish": Function(finish, dtypes)}
 
 
-def count_segments(operands: Operands, ordering: Ordering) -> ir.TensorBox:
+def count_segments(operands: Operands, plan: Count, ordering: Ordering) -> ir.TensorBox:
     """A sum of equal values needs only the length of each segment."""
     reduction = operands.reduction
 
@@ -210,7 +235,21 @@ def count_segments(operands: Operands, ordering: Ordering) -> ir.TensorBox:
         total = ops.mul(ops.to_dtype(count, reduction.value_type), operands.message(0, column))
         return reduction.finish([total], count, operands.base(row, column))
 
-    return stored(operands.lazy_output(load), operands.layout())
+    if (when := detour_gate(operands.site, plan)) is SHUT:
+        return stored(operands.lazy_output(load), operands.layout())
+    assert plan.detour
+    extents, space = [operands.rows, operands.width], operands.space()
+    ways = (~when, load), (OPEN, accumulate(operands, plan.detour.plan, when).finished())
+    variants = [
+        cellwise(
+            Producer(way, extents, operands.dtype),
+            results=[operands.layout()],
+            space=space,
+            when=gate,
+        )
+        for gate, way in ways
+    ]
+    return emit(first_of(variants), operands.device)[0]
 
 
 def _narrowest_itemsize(message: Producer, target: Target) -> int:
