@@ -9,7 +9,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,9 +19,12 @@ from large_programs import Program, draw
 from pool import ENVIRONMENT
 from run import survey
 
+from inductor_addplug.comparison.meters import seconds
+
 _MOST_ELEMENTS, _MOST_TINY_ELEMENTS = 2**25, 2**10
 # A cliff is slower than stock by both of these.
 _RATIO, _MICROSECONDS = 0.8, 10
+_LONG_MICROSECONDS = 50_000  # A call this slow is timed only once, since all others wait for it.
 
 
 class Outcome(NamedTuple):
@@ -77,7 +80,8 @@ def timed(seed: int, most_elements: int, locks: Path) -> Outcome:
                         call = partial(run, *program.arguments(sizes))
                     torch.use_deterministic_algorithms(program.deterministic)
                     call()
-                return device.microseconds(call)
+                once = 1e6 * seconds(call, 1)
+                return once if once > _LONG_MICROSECONDS else device.microseconds(call)
             except RuntimeError as error:  # Failures to compile and to launch are among these.
                 return f"failed ({type(error).__name__}: {str(error).splitlines()[0]})"
             finally:
@@ -103,7 +107,8 @@ def main() -> bool:
     ):
         most = _MOST_TINY_ELEMENTS if options.tiny else _MOST_ELEMENTS
         one = partial(timed, most_elements=most, locks=Path(locks))
-        for outcome in pool.map(one, range(options.first, options.end)):
+        pending = [pool.submit(one, seed) for seed in range(options.first, options.end)]
+        for outcome in (done.result() for done in as_completed(pending)):
             print(outcome, file=sys.stderr, flush=True)  # A run that is cut short keeps these.
             outcomes.append(outcome)
     outcomes.sort(key=lambda outcome: (not outcome.is_cliff, outcome.ratio))

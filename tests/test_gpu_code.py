@@ -75,9 +75,7 @@ def test_every_config_fits_the_card_without_spills(compiled, case):
 @pytest.mark.parametrize("case", [case for case in CASES if EXPECTED[case][1] != "single_launch"])
 def test_the_main_kernel_moves_sixteen_bytes_a_thread(compiled, case):
     for binary in main_binaries(compiled, case):
-        accesses, config = binary["accesses"], binary["config"]
-        if config.get("STRIPS") == 1 and config["LANES"] == 32 * config["num_warps"]:
-            continue  # This candidate gives each thread one lane.
+        accesses = binary["accesses"]
         assert "LDG128" in accesses and accesses.keys() & {"STG128", "REDG128"}, binary
 
 

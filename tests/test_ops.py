@@ -366,3 +366,11 @@ def test_under_another_backend_the_first_reference_warns():
     with pytest.warns(UserWarning, match="backend='addplug'") as caught:
         compiled(rand(9)), compiled(rand(9))
     assert sum("plain reference" in str(warning.message) for warning in caught) == 1
+
+
+def test_fetch_add_into_a_single_float():
+    def fn(total, index, values):
+        return ops.fetch_add(total, index, values), total[index].sum()
+
+    args = torch.full((1,), 2.0, device=DEVICE), picks(1, 73), rand(73).sign()
+    check(fn, *args, runs="serial_fetch_add", dynamic=True)

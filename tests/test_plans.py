@@ -11,14 +11,16 @@ from inductor_addplug.add.plan import plan_add
 from inductor_addplug.add.problem import AddProblem, OperandLayout
 from inductor_addplug.hardware.targets import H100, WARP, Gpu
 from inductor_addplug.report import Refusal
-from inductor_addplug.scan.plan import CHUNK_UNIT, plan_scan
+from inductor_addplug.scan.plan import plan_scan
 from inductor_addplug.scan.problem import ScanProblem
+from inductor_addplug.scan.tiling import HEAVIEST
 from inductor_addplug.scatter.plan import (
     Atomics,
     Count,
     PrivateReplicas,
     Segments,
     SingleLaunch,
+    TouchedRows,
     plan_in_place,
     plan_scatters,
 )
@@ -140,10 +142,48 @@ def test_a_large_table_is_not_copied_to_tune_its_atomics():
     assert (len(tiles(10**5)), len(tiles(10**8))) == (2, 1)
 
 
-def test_private_replicas_grow_with_the_entries():
-    histogram = ScatterProblem(100, 3 * 10**7, 1, torch.float32)
-    (plan,) = plan_scatters([histogram], H100, DETERMINISTIC)
-    assert isinstance(plan, PrivateReplicas) and histogram.entries <= 1024 * plan.replicas
+@seeded
+@given(sizes, sizes, st.integers(1, 40), st.tuples(sizes, sizes, st.integers(1, 40)))
+def test_the_sizes_of_a_call_alone_decide_whether_replicas_are_private(rows, entries, width, hints):
+    call = ScatterProblem(rows, entries, width, torch.float32)
+    is_private = strategies(call, settings=DETERMINISTIC) == [PrivateReplicas]
+    loose = dict.fromkeys(["fixed_rows", "fixed_entries", "fixed_width"], False)
+    (plan,) = plan_scatters([ScatterProblem(*hints, torch.float32, **loose)], H100, DETERMINISTIC)
+    assert is_private == any(region.holds(call) for region in plan.detour.regions)
+
+
+def test_a_dynamic_sort_gives_way_to_atomics_only_far_from_its_sizes():
+    loose = dict.fromkeys(["fixed_rows", "fixed_entries", "fixed_width"], False)
+    now = ScatterProblem(10**5, 2 * 10**6, 256, torch.float32, **loose)
+    (plan,) = plan_scatters([now], H100, DEFAULT)
+
+    def takes_detour(**sizes):
+        return any(region.holds(replace(now, **sizes)) for region in plan.detour.regions)
+
+    assert not any(takes_detour(**near) for near in ({}, {"entries": 10**6}, {"width": 128}))
+    assert all(takes_detour(**far) for far in ({"entries": 900}, {"width": 4}))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "strategy"), [(torch.float32, Atomics), (torch.half, TouchedRows)]
+)
+def test_an_input_whose_rows_can_grow_is_never_copied(dtype, strategy):
+    problem = ScatterProblem(5000, 10**6, 256, dtype, fixed_rows=False)
+    (plan,) = plan_scatters([problem], H100, DEFAULT)
+    assert isinstance(plan_in_place(problem, plan, True, H100, DEFAULT), strategy)
+
+
+@pytest.mark.parametrize(
+    ("problem", "settings", "strategy"),
+    [
+        (ScatterProblem(2 * 10**6, 10**5, 12, torch.float32, "amax"), DEFAULT, Atomics),
+        (ScatterProblem(9 * 10**6, 2000, 1, torch.float32), DETERMINISTIC, TouchedRows),
+        (ScatterProblem(3, 500, 200, torch.float32), DEFAULT, Atomics),
+    ],
+    ids=["many empty rows", "the same, repeatable", "one long row"],
+)
+def test_rows_cost_time_whether_they_are_empty_or_long(problem, settings, strategy):
+    assert strategies(problem, settings=settings) == [strategy]
 
 
 def test_a_small_cache_changes_what_counts_as_cached():
@@ -182,10 +222,8 @@ def test_a_transposing_add_must_fill_its_tiles(rows, columns, is_taken):
 
 def test_fewer_sms_need_fewer_rows_to_be_busy():
     rows = ScanProblem(outer=100, length=10**6, inner=1, itemsize=4)
-    assert [plan_scan(rows, gpu, DEFAULT).template for gpu in (H100, T4)] == [
-        "lookback",
-        "row_walk",
-    ]
+    splits = (plan_scan(rows, gpu, DEFAULT)[0] for gpu in (H100, T4))
+    assert [rows.lanes <= split.most_lanes for split in splits] == [True, False]
     assert [gpu.resident_programs for gpu in (H100, T4)] == [132 * 32, 40 * 16]
 
 
@@ -221,16 +259,22 @@ def test_scatter_plans_keep_the_guarantees(rows, entries, width, dtype, gpu, mod
     modes,
 )
 def test_scan_tiles_are_legal(outer, length, inner, itemsize, words, loaded, gpu, mode):
-    plan = plan_scan(ScanProblem(outer, length, inner, itemsize, words), gpu, mode)
-    if isinstance(plan, Refusal):
+    problem = ScanProblem(outer, length, inner, itemsize, words, fixed_length=outer % 2 == 0)
+    plans = plan_scan(problem, gpu, mode)
+    if isinstance(plans, Refusal):
         assert not mode.deterministic
         return
-    tiles = plan.tiles(loaded)
-    assert len(tiles) == 1 or not mode.deterministic
-    for tile in tiles:
-        assert all(size.bit_count() == 1 for name, size in tile.items() if name != "STAGES")
-        steps = tile.get("STEPS") or tile["STRIPS"] * tile["DEPTH"]
-        assert steps % plan.vector == 0 and tile.get("DEPTH") == tiles[0].get("DEPTH")
-        assert (tile.get("STAGES", 1) - 1) * tile["LANES"] * steps * loaded <= gpu.shared_bytes
-        assert plan.chunks == 1 or CHUNK_UNIT % steps == 0
-        assert "WINDOW" not in tile or tile["WINDOW"] >= tile["THREADS"] == tile["num_warps"] * WARP
+    for tiling in (plan.tiling for plan in plans):
+        tiles, reserved = tiling.tiles(loaded), [*tiling.tiles(0), *tiling.tiles(HEAVIEST)]
+        assert len(tiles) == 1 or not mode.deterministic
+        for tile in tiles:
+            assert all(size.bit_count() == 1 for name, size in tile.items() if name != "STAGES")
+            lanes, steps = tile["LANES"], tile["STEPS"]
+            assert steps % tile.get("DEPTH", tiling.vector) == 0
+            assert tile.get("DEPTH") == tiles[0].get("DEPTH")
+            assert (tile.get("STAGES", 1) - 1) * lanes * steps * loaded <= gpu.shared_bytes
+            if "WINDOW" in tile:
+                assert lanes * tile["WINDOW"] >= tile["THREADS"] == tile["num_warps"] * WARP
+                # The status is allocated before the consumers are known.
+                assert steps >= min(one["STEPS"] for one in reserved)
+                assert lanes <= max(one["LANES"] for one in reserved)

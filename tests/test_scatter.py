@@ -234,9 +234,15 @@ def test_a_source_that_is_its_target(width, template):
         (torch.float32, "atomic_rows"),
         (torch.bfloat16, "sorted_segments"),
         (torch.int8, "sorted_segments"),
+        (torch.float16, "single_launch"),
     ],
 )
 class TestInPlace:
+    @pytest.fixture(autouse=True)
+    def few_entries_take_one_launch(self, template):
+        with with_card(paired_entries=256 * (template == "single_launch")):
+            yield
+
     def test_never_visits_the_table(self, dtype, template):
         args = rand(997, 24, dtype=dtype), skewed(997, 70), rand(70, 24, dtype=dtype)
         run = check(update_rows, *args, runs=template)
@@ -331,11 +337,12 @@ def test_a_small_scatter_takes_one_launch(width, dtype):
     assert len(check(fn, *args, runs="single_launch", options={}).kernels) == 1
 
 
-@with_card(sparse_cells=0)
-def test_a_copy_of_a_large_table_is_updated_only_where_it_is_hit():
+@pytest.mark.parametrize(("most", "template"), [(0, "radix_sort"), (20, "single_launch")])
+def test_a_copy_of_a_large_table_is_updated_only_where_it_is_hit(most, template):
     table, rows = rand(500, 24, dtype=torch.bfloat16), rand(20, 24, dtype=torch.bfloat16)
-    run = check(add_rows, table, skewed(500, 20), rows, runs="sorted_segments")
-    assert "radix_sort" in run.templates
+    with with_card(sparse_cells=0, single_launch_entries=0, paired_entries=most, byte=1.0):
+        run = check(add_rows, table, skewed(500, 20), rows, runs=template, options={})
+    assert "in_place" in run.code and "atomic_rows" not in run.templates
 
 
 def test_more_programs_than_a_grid_holds():

@@ -62,7 +62,7 @@ class Costs:
     siblings_in_a_launch: int = 16  # Each adds its own code to the kernel.
 
     # Repeatable histograms, in which each thread has a private replica.
-    private_cells: int = 2**22
+    private_cells: int = 512  # of one replica
     private_replicas: int = 8192
     private_steps: tuple[int, int] = (16, 8192)  # the range of a replica's entries
 
@@ -100,6 +100,7 @@ class Costs:
     rows_per_sm: int = 2
     stock_columns_per_sm: int = 64
     few_lane_bytes_per_sm: int = 32
+    few_scalar_lane_bytes_per_sm: int = 320  # where a thread moves fewer than four lanes at once
     some_lane_bytes_per_sm: int = 96
     many_lane_bytes_per_sm: int = 2048
     summed_states_per_sm: int = 256

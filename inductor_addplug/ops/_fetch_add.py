@@ -46,7 +46,10 @@ def _fetch_add(target: Tensor, index: Tensor, value: Tensor | float) -> Tensor:
     if target.is_floating_point():
         # Each step rounds, so a row's entries must really run in turn.
         found, last = library.replay(target, index, values)
-        target.index_put_((index,), found[last] + values[last])
+        if len(target) == 1:  # Inductor stores to a lone element unmasked, from idle lanes too.
+            target.copy_(found[-1:] + values[-1:])
+        else:
+            target.index_put_((index,), found[last] + values[last])
         return found.view(shape)
 
     ranks = library.rank(target, index)

@@ -8,7 +8,7 @@ from ..hardware.tiles import size_ranges
 from ..report import Refusal
 from ..settings import Settings
 from .problem import ScanProblem
-from .tiling import Tiling, column_tiling, fewest_lanes, row_tiling
+from .tiling import Tiling, column_tiling, fewest_lanes, lanes_in_a_vector, row_tiling
 
 _LENGTHS = 32, 512  # A length that can change gets tiles for each range up to these.
 _TYPICAL_SPLIT_LENGTH = 2**20
@@ -55,8 +55,9 @@ def _split_bounds(problem: ScanProblem, gpu: Gpu, along_rows: bool) -> tuple[int
     """Up to so many lanes would leave the card idle, and from this length on they are cut up."""
     costs = gpu.costs
     if not along_rows:
-        lanes = costs.few_lane_bytes_per_sm * gpu.sm_count // max(problem.itemsize, 2)
-        return lanes, costs.split_column_length
+        is_slow = problem.itemsize >= 4 and lanes_in_a_vector(problem) < 4
+        supply = costs.few_scalar_lane_bytes_per_sm if is_slow else costs.few_lane_bytes_per_sm
+        return supply * gpu.sm_count // max(problem.itemsize, 2), costs.split_column_length
     together = fewest_lanes(problem)
     length = costs.split_row_words // problem.words if together == 1 else costs.split_column_length
     return costs.rows_per_sm * gpu.sm_count * together - 1, length + 1

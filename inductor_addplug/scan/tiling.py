@@ -8,14 +8,13 @@ from ..hardware.tiles import Config, candidates, ceil_pow2, clamp, floor_pow2
 from .problem import ScanProblem
 
 _WINDOW = 128  # So many tiles look back to the same prefix. It beat 32 and 512 on an H200.
-_WINDOW_WORDS = 2048  # A window of wide tiles is shorter, so that its states fit in registers.
+_WINDOW_WORDS = 1024  # A window of wide tiles is shorter, so that its states fit in registers.
 _ROW_TILE_WORDS = 8192  # With four warps, that is 64 registers of state for each thread.
 _STRIP_WORDS = 96  # A thread of a column tile holds at most so many registers of state.
 _SPLIT_WORDS = 32  # It holds at least so many if it looks back, which takes long.
 _THREAD_WORDS = 256  # A thread spills if its states and all that it loads for them take more.
 _SHORT_ROW = 1024  # One tile holds such a row whole.
 _NARROW_DEPTH = 4  # Where a row fills no sector, a deeper strip would scatter a warp's stores.
-_SPLIT_DEPTH = 8
 _LONG_COLUMN = 256  # The narrow lanes of one `outer` then fill a tile.
 HEAVIEST = 2**10  # No tile shrinks further for more bytes loaded.
 
@@ -23,7 +22,7 @@ HEAVIEST = 2**10  # No tile shrinks further for more bytes loaded.
 _LONG_ROW_TILES = (2048, 2048, 4, 1), (4096, 4096, 4, 1)
 # Those for columns, as the bytes of a tile's row, warps and stages. Each set was the best on an
 # H200 for its supply of lanes.
-_SPLIT_TILES = (128, 8, 1), (64, 8, 1), (64, 4, 1)
+_SPLIT_TILES = (128, 8, 1), (64, 4, 1)
 _FEW_LANES_TILES = (64, 4, 4), (128, 4, 4), (64, 8, 1)
 _SOME_LANES_TILES = (128, 4, 4), (128, 8, 3), (64, 4, 4)
 _MANY_LANES_TILES = (512, 1, 1), (128, 4, 1)
@@ -43,6 +42,10 @@ def fewest_lanes(problem: ScanProblem) -> int:
     return min(WARP, _ceil_lanes(problem)) if is_crossed else 1
 
 
+def lanes_in_a_vector(problem: ScanProblem) -> int:
+    return min(VECTOR_BYTES // max(problem.itemsize, 2), problem.inner & -problem.inner)
+
+
 def row_tiling(problem: ScanProblem, gpu: Gpu, is_split: bool, tune: bool) -> Tiling:
     vector, together = VECTOR_BYTES // max(problem.itemsize, 2), fewest_lanes(problem)
     whole = max(ceil_pow2(problem.length), vector)
@@ -50,7 +53,8 @@ def row_tiling(problem: ScanProblem, gpu: Gpu, is_split: bool, tune: bool) -> Ti
 
     def split(loaded: int) -> list[Config]:
         # Tiles so large would not fill the card.
-        size = most // 4 if problem.elements < gpu.sm_count * most else most
+        is_small = problem.fixed_length and problem.elements < gpu.sm_count * most
+        size = most // 4 if is_small else most
         shapes = (size, 4), (size // 2, 4), (size // 2, 2)
         share = _thread_elements(problem, loaded)
         fitting = [(cells, warps) for cells, warps in shapes if cells <= share * warps * WARP]
@@ -81,7 +85,7 @@ def row_tiling(problem: ScanProblem, gpu: Gpu, is_split: bool, tune: bool) -> Ti
 
 def column_tiling(problem: ScanProblem, gpu: Gpu, is_split: bool, tune: bool) -> Tiling:
     costs, itemsize = gpu.costs, max(problem.itemsize, 2)
-    vector = min(VECTOR_BYTES // itemsize, problem.inner & -problem.inner)
+    vector = lanes_in_a_vector(problem)
     inner_bytes, supply = problem.inner * itemsize, problem.lanes * itemsize / gpu.sm_count
     is_narrow = inner_bytes < SECTOR_BYTES and problem.length >= _LONG_COLUMN
     leaves_gaps = inner_bytes < 4 * LINE_BYTES and inner_bytes % LINE_BYTES != 0
@@ -89,8 +93,7 @@ def column_tiling(problem: ScanProblem, gpu: Gpu, is_split: bool, tune: bool) ->
     widest = _ceil_lanes(problem) if packed else ceil_pow2(problem.inner)
     has_many_lanes = supply >= costs.many_lane_bytes_per_sm and not is_split
     # Deeper strips keep more loads in flight.
-    deepest = 16 if tune and (vector < 4 or has_many_lanes) else 8
-    deepest = _SPLIT_DEPTH if is_split and vector >= 4 else deepest
+    deepest = 16 if is_split or (tune and (vector < 4 or has_many_lanes)) else 8
     deepest = min(_NARROW_DEPTH if is_narrow else deepest, ceil_pow2(problem.length))
 
     shapes: tuple[tuple[int, int, int], ...]

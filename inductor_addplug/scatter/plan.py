@@ -163,12 +163,12 @@ def _with_private_detour(
 ) -> ScatterPlan:
     """Whichever graph serves a call, the same sizes must take the same way."""
     is_fixed = problem.fixed_output and problem.fixed_entries
-    region = _private_region(gpu)
+    region = _private_region(gpu, settings)
     is_too_large = problem.fixed_rows and problem.rows > (region.most_cells or 0)
     if is_fixed or is_too_large or not _may_be_private(problem, settings):
         return plan
     assert isinstance(plan, Segments)
-    return replace(plan, detour=Detour(_plan_private(gpu), (region,)))
+    return replace(plan, detour=Detour(_plan_private(gpu, settings), (region,)))
 
 
 def _plan_for_now(
@@ -321,8 +321,12 @@ def _plan_unordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Un
     costs, plans = gpu.costs, list[Unordered]()
     if _order_matters(problem, settings):
         is_fixed = problem.fixed_output and problem.fixed_entries
-        if is_fixed and _may_be_private(problem, settings) and _private_region(gpu).holds(problem):
-            return _plan_private(gpu)
+        if (
+            is_fixed
+            and _may_be_private(problem, settings)
+            and _private_region(gpu, settings).holds(problem)
+        ):
+            return _plan_private(gpu, settings)
         if problem.only_counts:  # A product rounds otherwise than a sum.
             return None
     elif _may_use_atomics(problem):
@@ -331,7 +335,8 @@ def _plan_unordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Un
     if problem.fixed_output and _fits_one_launch(problem, problem.batch_entries, most, settings):
         plans.append(SingleLaunch("each row has few entries to look through, in one launch"))
     may_shrink_to_bins = _may_be_private(problem, settings) and not problem.fixed_rows
-    if _is_sparse(problem, gpu) and not may_shrink_to_bins:
+    is_direct = any(isinstance(plan, Atomics) and plan.direct for plan in plans)
+    if _is_sparse(problem, gpu) and not (is_direct or may_shrink_to_bins):
         plans.append(_plan_touched_rows(problem, gpu, settings))
 
     if settings.strategy:
@@ -387,16 +392,16 @@ def _time(problem: ScatterProblem, plan: ScatterPlan, gpu: Gpu, settings: Settin
             return launch + estimates.segments(problem, gpu, problem.rows)
 
 
-def _plan_private(gpu: Gpu) -> PrivateReplicas:
+def _plan_private(gpu: Gpu, settings: Settings) -> PrivateReplicas:
     """Each thread sums into a replica of its own, so the order of the sums is fixed."""
-    return PrivateReplicas("few bins, and the sums must repeat", gpu.costs.private_replicas)
+    replicas = WARP if settings.as_if_large else gpu.costs.private_replicas
+    return PrivateReplicas("few bins, and the sums must repeat", replicas)
 
 
-def _private_region(gpu: Gpu) -> Region:
-    costs = gpu.costs
-    fewest, most = (costs.private_replicas * steps for steps in costs.private_steps)
-    cells = costs.private_cells // costs.private_replicas
-    return Region(fewest, most, most_width=WARP - 1, most_cells=cells)
+def _private_region(gpu: Gpu, settings: Settings) -> Region:
+    replicas = _plan_private(gpu, settings).replicas
+    fewest, most = (replicas * steps for steps in gpu.costs.private_steps)
+    return Region(fewest, most, most_width=WARP - 1, most_cells=gpu.costs.private_cells)
 
 
 def _may_be_private(problem: ScatterProblem, settings: Settings) -> bool:

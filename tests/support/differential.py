@@ -20,6 +20,14 @@ from support.pass_checks import checked_passes
 STOCK = {"addplug.disable": "all", "cpu_backend": "triton"}
 
 
+# Its thresholds lie among the sizes of the programs, so that a later call may cross them.
+_SMALL_CARD = {
+    **{"sm_count": 2, "long_radix_sort_entries": 0, "sparse_cells": 256},
+    **{"split_row_words": 64, "split_column_length": 32},
+    **{"python_launch": 0.001, "sort_latency": 0.002, "radix_latency": 0.002},
+}
+
+
 def verify(program, **options):
     """Asserts that each call of the program gives eager's results. Returns its sites."""
     try:
@@ -128,7 +136,7 @@ def _dividing_in_float64():
 @contextlib.contextmanager
 def _planning(program):
     """Small sizes would otherwise reach few plans, and only the first config of each."""
-    candidates = tiles.candidates
+    candidates, run = tiles.candidates, CachingAutotuner.run
 
     def chosen(configs, tune):
         if program.tile is None and not program.deterministic:
@@ -137,14 +145,14 @@ def _planning(program):
 
     def run_twice(tuner, *args, **kwargs):
         """The interpreter times nothing, so this stands in for one of tuning's trial runs."""
-        if len(tuner.configs) > 1:
-            CachingAutotuner.run(tuner, *tuner.clone_args(*args)[0], **kwargs)
+        if isinstance(tuner, Tuner) and len(tuner.configs) > 1:
+            run(tuner, *tuner.clone_args(*args)[0], **kwargs)
             tuner.reset_to_zero_args(*args)
-        return CachingAutotuner.run(tuner, *args, **kwargs)
+        return run(tuner, *args, **kwargs)
 
     with contextlib.ExitStack() as stack:
         if program.few_cores:
-            stack.enter_context(with_card(sm_count=2, long_radix_sort_entries=0))
+            stack.enter_context(with_card(**_SMALL_CARD))
         for name, module in list(sys.modules.items()):
             if (
                 name.startswith("inductor_addplug.")
@@ -152,7 +160,7 @@ def _planning(program):
             ):
                 stack.enter_context(patch.object(module, "candidates", chosen))
         if DEVICE == "cpu":
-            stack.enter_context(patch.object(Tuner, "run", run_twice))
+            stack.enter_context(patch.object(CachingAutotuner, "run", run_twice))
         torch.compiler.reset()
         torch.use_deterministic_algorithms(program.deterministic, warn_only=True)
         stack.callback(torch.use_deterministic_algorithms, False)

@@ -112,8 +112,14 @@ CASES = [
     case(
         "sorted_segments",
         add_rows,
+        lambda: (whole(1999, 67).half(), skewed(1999, 277), whole(277, 67).half()),
+    ),
+    case(
+        "single_launch",
+        add_rows,
         lambda: (whole(999, 67).half(), skewed(999, 77), whole(77, 67).half()),
     ),
+    case("cellwise", propagate, lambda: graph(11, 9001, 3), deterministic=True, dynamic=True),
     case(
         "serial_fetch_add",
         fetch(None),
@@ -122,7 +128,8 @@ CASES = [
     ),
     case("unsort", fetch(1), lambda: (picks(9, 37), picks(37, 1001), None), deterministic=True),
     case("column_walk", scans(1), lambda: [whole(3, 301, 131)]),
-    case("column_walk", scans(0), lambda: [whole(5003, 9)], dynamic=True),
+    case("lookback", scans(0), lambda: [whole(5003, 9)], dynamic=True),
+    case("lookback", scans(0), lambda: [whole(37, 5003).t()]),
     case(
         "summed_walk",
         lambda x, w: (x.cumsum(1) * w).sum(-1),

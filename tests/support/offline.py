@@ -182,11 +182,14 @@ def _bits(modifiers):
 
 def describe(fn, args, dynamic=False, kind="addplug"):
     code = generate(fn, args, dynamic)
-    sources = re.findall(rf"async_compile.triton\('(triton_{kind}_\w+)', '''(.*?)'''", code, re.S)
+    found = re.findall(rf"async_compile.triton\('(triton_{kind}_\w+)', ('''.*?''')", code, re.S)
+    sources = [(name, ast.literal_eval(text)) for name, text in found]
     calls = code[code.index("def call(") :]
     return {
-        "launches": re.findall(r"(\w+)\.run\(", calls)
+        "launches": re.findall(r"(\w+)(?<!idle)_\d+\.run\(", calls)
         + re.findall(r"= (torch\.ops\.[\w.]+)\(", calls),
         "allocations": re.findall(r"empty_strided_cuda\(\((.*?)\)", calls),
-        "binaries": {name: list(binaries(name, source)) for name, source in sources},
+        "binaries": {
+            name: list(binaries(name, source)) for name, source in sources if "idle" not in name
+        },
     }

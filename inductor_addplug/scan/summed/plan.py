@@ -5,8 +5,7 @@ from ...hardware.tiles import Config, candidates, ceil_pow2
 from ...settings import Settings
 from ..problem import ScanProblem
 
-WALK_DEPTH = 8  # A walk loads so many steps at once.
-WALK_REGISTERS = 168
+WALK_DEPTH = 16  # A walk loads so many steps at once.
 CHUNK_STEPS = 8  # A round trip holds so many steps in registers, and stores one state for them.
 _MOST_SLOTS = 64  # The states of a lane that is summed lie in two warps at most.
 _FEWEST_LANES = 16  # A round trip's sums across lanes shrink the states by this factor.

@@ -15,7 +15,7 @@ from ...inductor.sizes import Expr, ceil_div, product, ravel, unravel
 from ...sites.formulas import Label
 from ...sites.summed_scans import STEP, LastState, SummedScans
 from .merging import Steps
-from .plan import WALK_DEPTH, WALK_REGISTERS
+from .plan import WALK_DEPTH
 
 
 def slot_label(summed: SummedScans) -> Label:
@@ -66,7 +66,6 @@ def lower_walk(summed: SummedScans, tiles: list[Config], lowered: Lowered) -> li
         arrays={f"last{number}": last_layout for number in lasts},
         results=[dense_layout(result.device, result.dtype, shape, order)],
         space=Space(extents, lambda *at: list(zip(at, extents, strict=True))),
-        most_registers=WALK_REGISTERS,
         decisions=[Decision(summed.sites[0].node, "its states are summed, and never stored")],
     )
     sums, *states = emit(launch, result.device)

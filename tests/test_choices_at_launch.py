@@ -1,0 +1,137 @@
+"""A dynamic graph serves every size, by the kernels that each call chooses."""
+
+import contextlib
+import math
+import re
+from unittest.mock import patch
+
+import pytest
+import torch
+from support.bounds import checked_accesses
+from support.harness import check, compare, compilations, picks, plugged, rand, skewed, with_card
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+slow = pytest.mark.slow
+
+
+@contextlib.contextmanager
+def launched():
+    """The templates that really run. A settled kernel is seen only while it is being watched."""
+    names, run = [], CachingAutotuner.run
+
+    def note(kernel, *args, **kwargs):
+        names.extend(re.findall(r"addplug_(\w+)_", kernel.inductor_meta["kernel_name"]))
+        return run(kernel, *args, **kwargs)
+
+    with (
+        patch.object(CachingAutotuner, "run", note),
+        patch.object(torch.autograd.profiler, "_is_profiler_enabled", True),
+    ):
+        yield names
+
+
+def templates_by_call(fn, calls, **how):
+    """Each call is checked, and all share one graph."""
+    compiled, before, found = plugged(fn, dynamic=True, **how), compilations(), []
+    for args in calls:
+        with launched() as names, checked_accesses():
+            compare(compiled, fn, args, slack=20)
+        found.append(names)
+    assert compilations() == before + 1
+    return found
+
+
+def test_an_add_leaves_its_tiles_when_the_rows_get_narrow():
+    calls = [(rand(3, width), rand(width)) for width in (512, 5, 1001)]
+    found = templates_by_call(lambda x, bias: x + bias, calls)
+    assert found == [["row_tiles"], ["flat_tiles"], ["row_tiles"]]
+
+
+@pytest.mark.parametrize(
+    ("dim", "shapes", "templates"),
+    [
+        (1, [(3, 70), (2, 33_001), (90, 5)], ["row_walk", "lookback", "row_walk"]),
+        (0, [(2100, 8), (7, 21)], ["lookback", "column_walk"]),
+    ],
+)
+def test_a_scan_looks_back_only_while_its_lanes_are_few_and_long(dim, shapes, templates):
+    found = templates_by_call(lambda x: (x * 2).cumsum(dim) + 1, [[picks(9, *s)] for s in shapes])
+    assert found == [["cellwise", one] if one == "lookback" else [one] for one in templates]
+
+
+@slow
+def test_no_alignment_of_two_sizes_takes_another_graph():
+    calls = [[picks(9, 40, *image)] for image in [(16, 24), (12, 24), (13, 20), (13, 21), (8, 16)]]
+    assert templates_by_call(lambda x: x.cumsum(0), calls) == [["column_walk"]] * len(calls)
+
+
+def mean_of_neighbours(x, source, destination, weight):
+    ones = x.new_ones(len(source))
+    degree = x.new_zeros(len(x)).index_add(0, destination, ones).clamp(min=1)
+    total = torch.zeros_like(x).index_add(0, destination, x[source] * weight[:, None])
+    return (total / degree[:, None]).relu()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=slow)])
+def test_atomics_take_over_from_a_sort_that_no_longer_pays(dtype):
+    def graph(nodes, edges, width):
+        ends = picks(nodes, edges), skewed(nodes, edges)
+        return rand(nodes, width, dtype=dtype), *ends, rand(edges, dtype=dtype)
+
+    calls = [graph(20, 300, 128), graph(30, 4, 128), graph(21, 200, 136)]
+    with with_card(python_launch=0, sort_latency=0.02, large_scatter_entries=0):
+        wide, few, again = templates_by_call(mean_of_neighbours, calls, options={})
+    assert wide == again and "sorted_segments" in wide and "atomic_rows" not in wide
+    assert few.count("atomic_rows") == 2 and not {"counting_sort", "sorted_segments"} & set(few)
+
+
+def histogram(bins, index, values):
+    return bins.index_add(0, index, values)
+
+
+@pytest.mark.parametrize("first", [(700, 50), pytest.param((5, 900), marks=slow)], ids=str)
+def test_repeatable_bits_do_not_depend_on_the_graph_that_serves_a_call(deterministic, first):
+    sizes = [first, (8, 1030), (7, 200), (3, 40)]
+    calls = [(rand(rows), picks(rows, entries), rand(entries)) for rows, entries in sizes]
+    dynamic = plugged(histogram, dynamic=True)
+    with launched() as names:
+        results = [dynamic(*args) for args in calls]
+    assert {"private_replicas", "sorted_segments"} <= set(names)
+    torch.compiler.reset()
+    for args, result in zip(calls[1:], results[1:], strict=True):
+        assert torch.equal(plugged(histogram, dynamic=False)(*args), result)
+
+
+@slow
+def test_a_short_repeatable_sum_has_the_same_bits_in_one_launch(deterministic):
+    args = rand(3, 40), picks(3, 60), rand(60, 40)
+    whole = check(histogram, *args, runs="single_launch", options={})
+    torch.compiler.reset()
+    ordered = check(histogram, *args, runs="sorted_segments", options={}, dynamic=True)
+    assert torch.equal(*whole.outputs, *ordered.outputs)
+
+
+def test_replicas_shrink_as_the_bins_grow():
+    calls = [(rand(rows), picks(rows, 6000), rand(6000)) for rows in (5, 3000)]
+    with with_card(cheap_replica_cells=2000):
+        found = templates_by_call(histogram, calls)
+    assert found == [["atomic_rows", "partial_sums"]] * 2
+
+
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=slow)])
+def test_a_nan_of_either_sign_wins_an_atomic_on_the_result(reduce, dtype):
+    base, values = rand(9, dtype=dtype), rand(600, dtype=dtype)
+    index = picks(7, 600)
+    base[0], base[1], base[8] = math.nan, -math.nan, -math.inf
+    index[:2], values[0], values[1] = index.new_tensor([2, 3]), math.nan, -math.nan
+    fn = lambda base, index, values: base.scatter_reduce(0, index, values, reduce)  # noqa: E731
+    assert len(check(fn, base, index, values, runs="atomic_rows", options={}).kernels) == 2
+
+
+def test_the_status_of_a_heavy_repeatable_scan_has_room_for_its_small_tiles(deterministic):
+    def fn(*xs):
+        return math.prod(xs).cumsum(0)
+
+    with with_card(sm_count=1), checked_accesses():
+        check(fn, *(rand(33_000).sign() for _ in range(6)), runs="lookback")
