@@ -9,7 +9,7 @@ from support.harness import DEVICE
 from support.programs import sample
 
 from inductor_addplug.inductor import rendering
-from inductor_addplug.inductor.codegen import KernelWriter
+from inductor_addplug.inductor.definitions import _Definition
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def misprint(template, right, wrong):
 FAULTS = {
     "a_step_past_the_end": (lambda: misprint("_tiles.jinja", "p < length", "p <= length"), 97),
     "a_run_added_twice": (lambda: misprint("atomic_rows.py.jinja", "live &= ends", "pass"), 51),
-    "tuning_without_copies": (lambda: patch.object(KernelWriter, "_arguments", lambda *_: []), 101),
+    "tuning_without_copies": (lambda: patch.object(_Definition, "_arguments", lambda *_: []), 101),
 }
 
 

@@ -40,6 +40,8 @@ class _FurtherOutput(ir.InputsKernel):
 class LaunchBuffer(ir.TemplateBuffer):
     """The operation, which Inductor requires to be its own first output too."""
 
+    is_idle = False  # Only calls of other sizes launch it. That is known once it is written.
+
     def __init__(self, launch: Launch, device: torch.device) -> None:
         self.launch = launch
         layouts = [*launch.results, *launch.arrays.values()]

@@ -49,6 +49,7 @@ class Scheduling(TritonScheduling):
             return super().codegen_template(template, epilogue, prologue, **kwargs)
         nodes = [template, *epilogue]
         expected = self._write(buffer.launch, nodes, buffer)
+        buffer.is_idle = expected is None
         if expected and expected.decisions:  # A helper launch has the same origins, but no adds.
             self.pointwise(nodes, expected.template)
         return None

@@ -39,7 +39,7 @@ def segments(problem: ScatterProblem, gpu: Gpu, rows: int) -> float:
     # The ordering reads each stored operand out of turn, and so with a request for each entry.
     requests = 1 if problem.is_sorted else max(problem.streams, 1)
     summing = problem.entries * max(requests * gpu.costs.segment_entry, fetched * byte)
-    (tile,) = segment_tiles(problem.width, problem.dtype.itemsize, problem.gathers, tune=False)
+    tile = segment_tiles(problem.width, problem.dtype.itemsize, problem.gathers, tune=False)[0]
     warps = -(-rows // tile["ROWS"]) * -(-problem.width // tile["COLUMNS"]) * tile["num_warps"]
     return max(summing, warps * gpu.costs.segment_warp - 2 * rows * row_bytes * gpu.costs.byte)
 

@@ -408,7 +408,8 @@ def _may_be_private(problem: ScatterProblem, settings: Settings) -> bool:
     """It must not depend on the sizes of this compilation, but on those that are fixed it may."""
     is_narrow = not problem.fixed_width or problem.width < WARP
     is_usual = _may_use_atomics(problem) and not problem.only_counts
-    return is_narrow and is_usual and _order_matters(problem, settings)
+    is_wanted = settings.strategy in (None, PrivateReplicas.__name__)
+    return is_narrow and is_usual and is_wanted and _order_matters(problem, settings)
 
 
 def _replicas(problem: ScatterProblem, gpu: Gpu) -> int:

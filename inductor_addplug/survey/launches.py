@@ -12,7 +12,6 @@ from torch.fx import Graph, Node, map_arg
 from ..graph.nodes import arguments, reached, value
 from ..graph.shapes import size_hint
 from ..inductor.buffers import LaunchBuffer
-from ..inductor.gates import is_open_now
 from ..npu import runtime
 from ..npu.accesses import Layout
 from .marks import Mark, marks_of
@@ -43,7 +42,7 @@ def _runs_on_device(operation: Any) -> bool:
     if isinstance(operation, ir.NopKernel | ir.MultiOutput | ir.AssertScalar):
         return False
     if isinstance(operation, LaunchBuffer):
-        return any(is_open_now(variant.when) for variant in operation.launch.variants)
+        return not operation.is_idle
     return getattr(operation, "op_overload", None) not in (*runtime.OPERATORS, runtime.update)
 
 

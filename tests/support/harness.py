@@ -14,7 +14,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.graph import GraphLowering
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inductor_addplug import hooks, report
+from inductor_addplug import backend, hooks, report
 from inductor_addplug.hardware.costs import Costs
 from inductor_addplug.hardware.targets import Gpu
 
@@ -170,6 +170,7 @@ def pinned(strategy):
     return {**FORCE, "addplug._strategy": strategy}
 
 
+@contextlib.contextmanager
 def with_card(**changes):
     """Makes plans see a card that differs from the real one. A cost may be given by its name."""
     costs = {name: changes.pop(name) for name in list(changes) if hasattr(Costs, name)}
@@ -181,7 +182,12 @@ def with_card(**changes):
             return target
         return replace(target, costs=replace(target.costs, **costs), **changes)
 
-    return patch.object(hooks, "target_of", changed)
+    # No key of a cache knows of the change.
+    with (
+        patch.object(hooks, "target_of", changed),
+        patch.object(backend, "_cache_key", lambda _: None),
+    ):
+        yield
 
 
 def python(*args, **env):
