@@ -81,12 +81,12 @@ class Renderer:
         self.snippets: list[str] = []
         self.stores = IndentedBuffer()
         self.preheader = 0  # the snippet that stands before the loop
-        self.ahead = self._mark(IndentedBuffer())
+        self.ahead = 0  # the one that loads for the next round
 
     def render(self, config: Config) -> str:
         calls: dict[str, Any] = {"consume": self.consume, "together": self.together}
         calls["before_loop"] = self.before_loop
-        calls["load_ahead"] = lambda: self.ahead
+        calls["load_ahead"] = lambda: f"\0{self.ahead}\0"
         calls |= tree_map(
             lambda one: functools.partial(self.produce, one), dict(self.launch.producers)
         )
@@ -114,14 +114,15 @@ class Renderer:
         return self._mark(lines) + ", ".join(texts)
 
     def before_loop(self) -> str:
-        self.preheader = len(self.snippets)
+        self.ahead, self.preheader = len(self.snippets), len(self.snippets) + 1
+        self.snippets.append("")
         return self._mark(IndentedBuffer())
 
     def together(self, values: Sequence[str], changing: Sequence[str], ahead: bool = False) -> str:
         texts = (self.snippets[int(number)] for value in values for number in _MARK.findall(value))
         self.snippets[self.preheader], repeated = split_invariants("".join(texts), changing)
         if ahead:
-            self.snippets[int(self.ahead.strip("\0"))], repeated = split_first_loads(repeated)
+            self.snippets[self.ahead], repeated = split_first_loads(repeated)
         lines = IndentedBuffer()
         lines.writelines(overlap_loads(repeated))
         return self._mark(lines) + "".join(f"{_MARK.sub('', value)}, " for value in values)
