@@ -81,7 +81,7 @@ def test_scans_over_many_programs(shape):
     def fn(n):
         return n.cumsum(dim), *n.flip(dim).cummax(dim), n.flip(dim).cumsum(dim).flip(dim)
 
-    check(fn, picks(2**40, *shape), runs="column_walk" if dim < len(shape) - 1 else "lookback")
+    check(fn, picks(2**40, *shape), runs="lookback")
 
 
 @pytest.mark.parametrize("is_deterministic", [False, True])

@@ -57,5 +57,5 @@ def test_every_template_is_clean(tmp_path):
     for output in run_every_template(tmp_path, sanitizer("memcheck"), sanitizer("racecheck")):
         lines = output.splitlines()
         ran = {name for line in lines if line.startswith("ran ") for name in line.split()[1:]}
-        paths = (path for path in TEMPLATES.glob("*/*.py.jinja") if path.parent.name != "npu")
+        paths = (path for path in TEMPLATES.rglob("*.py.jinja") if path.parent.name != "npu")
         assert ran == {path.name.split(".")[0] for path in paths}

@@ -22,7 +22,7 @@ def round_trip_tiles(
 ) -> list[Config]:
     """All have the same lanes, since those decide the sizes of the partial sums."""
     lanes = max(_FEWEST_LANES, 4 * WARP // ceil_pow2(slots))
-    warps = (lanes * ceil_pow2(slots) // (each * WARP) for each in (2, 1, 4))
+    warps = (lanes * ceil_pow2(slots) // (each * WARP) for each in (4, 2))
     tiles = [{"LANES": lanes, "num_warps": count} for count in warps if count <= 8]
     return _if_gainful(tiles, problem, slots, gpu, settings)
 

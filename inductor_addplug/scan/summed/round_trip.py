@@ -20,9 +20,6 @@ from .merging import Steps
 from .plan import CHUNK_STEPS
 
 
-AHEAD = True, True
-
-
 class TileAxes(NamedTuple):
     """A program takes a block of `inner`, and all of `slot`."""
 
@@ -83,7 +80,6 @@ def lower_round_trip(
             "operand_count": len(summed.operands),
             "totals": [[axis in total.summed for axis in (STEP, *axes)] for total in summed.totals],
             "sum_type": steps.dtype,
-            "ahead": AHEAD,
             "depth": CHUNK_STEPS,
             "fixed_length": length.is_number,
             "fixed_inners": inners.is_number,
