@@ -9,7 +9,7 @@ from inductor_addplug.autoload import autoload
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SCATTERS = {"sorted_segments", "atomic_rows", "single_launch"}
-SCANS = {"column_walk", "row_walk"}
+SCANS = {"column_walk", "row_walk", "lookback"}
 
 
 @pytest.fixture(autouse=True)

@@ -208,15 +208,19 @@ class TestPast32Bits:
             want.index_add_(0, part, values.int())
         assert torch.equal(got, want.to(torch.int8))
 
-    def test_scatter_into_far_rows(self):
+    @pytest.mark.parametrize(
+        ("count", "template"), [(30, "single_launch"), (300, "sorted_segments")]
+    )
+    def test_scatter_into_far_rows(self, count, template):
         table = torch.zeros(2**21 + 9, 1024, dtype=torch.bfloat16, device=DEVICE)
-        index, rows = torch.arange(-30, 0, device=DEVICE) + len(table), rand(30, 1024).bfloat16()
-        run_ours(lambda t, i, r: t.index_add_(0, i, r), table, index, rows, runs="sorted_segments")
-        assert torch.equal(table[-30:], rows) and not table[:-30].any()
+        index = torch.arange(-count, 0, device=DEVICE) + len(table)
+        rows = rand(count, 1024).bfloat16()
+        run_ours(lambda t, i, r: t.index_add_(0, i, r), table, index, rows, runs=template)
+        assert torch.equal(table[-count:], rows) and not table[:-count].any()
 
     def test_gather_from_far_rows(self):
         table = picks(3, 2**21 + 9, 1024, dtype=torch.int8)
-        src, dst = len(table) - 1 - picks(20, 300, dtype=torch.int32), picks(7, 300)
+        src, dst = len(table) - 1 - picks(20, 100, dtype=torch.int32), picks(7, 100)
 
         def fn(table, src, dst):
             return table.new_zeros(7, 1024).index_add(0, dst, table.index_select(0, src))

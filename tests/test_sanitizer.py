@@ -1,6 +1,5 @@
 """Every template under NVIDIA's `compute-sanitizer`."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.every_template import CASES
-from support.harness import DEVICE
+from support.harness import DEVICE, environment
 
 import inductor_addplug
 
@@ -32,7 +31,7 @@ def run_every_template(folder, *launchers):
                 runs[log] = subprocess.Popen(
                     [*launcher, sys.executable, SCRIPT, *map(str, cases)],
                     # Each tensor gets an allocation of its own, so that its ends are guarded.
-                    env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+                    env=environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1"),
                     stdout=output,
                     stderr=output,
                 )

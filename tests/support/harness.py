@@ -190,9 +190,14 @@ def with_card(**changes):
         yield
 
 
-def python(*args, **env):
-    """Runs Python in a process of its own. A variable given as None is unset."""
+def environment(**changes):
+    """For a process that imports `support`. A variable given as None is unset."""
     paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **env}
-    env = {name: value for name, value in env.items() if value is not None}
-    return subprocess.run([sys.executable, *args], env=env, capture_output=True, text=True)
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **changes}
+    return {name: value for name, value in env.items() if value is not None}
+
+
+def python(*args, **env):
+    """Runs Python in a process of its own."""
+    command = [sys.executable, *args]
+    return subprocess.run(command, env=environment(**env), capture_output=True, text=True)
