@@ -9,6 +9,7 @@ from support.harness import (
     Run,
     assert_matches,
     check,
+    compare,
     generated_code,
     picks,
     plugged,
@@ -223,3 +224,15 @@ def test_a_saved_number_may_lend_its_memory_to_a_gradient_of_one_element():
         y = rand(size).requires_grad_()
         sum(part.sum() for part in compiled(rand(size), y, alpha)).backward()
     assert y.grad.item() == -0.25
+
+
+def test_a_saved_column_of_a_table_whose_width_changes():
+    def fn(x, source, destination):
+        table = F.embedding(source.new_zeros(len(x)), x).t().clamp(-3, 3)
+        score = F.leaky_relu(table[:, :1][source] + table[:, -1:][destination])
+        return table.new_zeros(3, 1).index_add(0, destination, score.exp())
+
+    compiled = plugged(fn, dynamic=True)
+    for width in (8, 16):
+        run = compare(compiled, fn, (rand(width, 3), picks(3, 9), picks(3, 9)), grad=True, slack=9)
+        assert run.templates or width == 16

@@ -7,21 +7,32 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..graph.building import call, evaluate
-from ..graph.laziness import fused_operands, is_read_by_backward
-from ..graph.nodes import aliases, has_true_strides, is_alias, readers, reads_layout
-from ..graph.shapes import size_hint
+from ..graph.laziness import fused_gathers, fused_operands, is_read_by_backward
+from ..graph.nodes import (
+    aliases,
+    has_true_strides,
+    in_backward,
+    is_alias,
+    readers,
+    reads_layout,
+    value,
+    viewed,
+)
+from ..graph.shapes import is_one, numel_hint, size_hint
 from . import faults
 
 aten = torch.ops.aten
 
 
 def save_with_true_strides(scatters: Sequence[Node]) -> None:
-    """Stock would save an operand with the strides of its fake tensor, and so lose elements."""
-    if not faults.SAVED_FALSE_STRIDES.is_present:
-        return
-    for node in fused_operands(scatters):
-        if _has_false_strides(node) and not is_alias(node) and is_read_by_backward(node):
-            dense = call(node.next, node, aten.clone.default, node)
+    """Stock would save an operand with the strides of its fake tensor, or with frozen ones."""
+    tables = [gather.args[0] for gather in fused_gathers(scatters)]
+    wrong = [n for n in fused_operands(scatters) if _has_false_strides(n) and not is_alias(n)]
+    for node in dict.fromkeys([*wrong, *filter(_would_get_fixed_strides, tables)]):
+        if is_read_by_backward(node):
+            # A clone with the strides of its source would be dropped.
+            how = {} if node in wrong else {"memory_format": torch.contiguous_format}
+            dense = call(node.next, node, aten.clone.default, node, **how)
             dense.meta["recompute"] = CheckpointPolicy.MUST_SAVE
             for user in [user for user in node.users if user is not dense]:
                 if not _shows_layout(user):
@@ -44,7 +55,19 @@ def _has_false_strides(node: Node) -> bool:
     """Only a stride of zero loses elements. Gaps between them do no harm."""
     fake = node.meta.get("val")
     repeats = isinstance(fake, torch.Tensor) and 0 in map(size_hint, fake.stride())
-    return repeats and not has_true_strides(node)
+    return faults.SAVED_FALSE_STRIDES.is_present and repeats and not has_true_strides(node)
+
+
+def _would_get_fixed_strides(node: Node) -> bool:
+    """Inductor may lay out a slice with an axis of size one otherwise than its fake tensor.
+
+    Backward is then compiled for the present values of its strides, though they can change.
+    """
+    if not faults.SAVED_FIXED_STRIDES.is_present or in_backward(node):
+        return False
+    part, whole = value(node).shape, value(viewed(node)).shape
+    is_slice = numel_hint(part) < numel_hint(whole)
+    return is_slice and any(map(is_one, part)) and not all(isinstance(size, int) for size in whole)
 
 
 def _shows_layout(user: Node) -> bool:

@@ -18,6 +18,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.exc import InductorError
+from torch.utils.checkpoint import checkpoint
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import InterpreterError
 
@@ -40,6 +41,7 @@ INTERPRETED = {
     "RECOMPUTE_AFTER_OVERWRITE": ["recompute_after_overwrite"],
     "RETURNED_VIEWS": ["returned_view"],
     "SAVED_FALSE_STRIDES": ["saved_false_strides"],
+    "SAVED_FIXED_STRIDES": ["saved_fixed_strides"],
     "COPIED_ORIGINAL_ATEN": ["copied_original_aten"],
     "LATE_CPP_BACKWARD": ["late_cpp_backward"],
 }
@@ -238,6 +240,22 @@ def saved_false_strides():
         return torch.select_scatter(x.expand(4, 8), row, 0, 1) * weight
 
     return _gradient_differs(fn, torch.ones(8), torch.arange(8.0), torch.ones(4, 8))
+
+
+def saved_fixed_strides():
+    """Backward is compiled for the stride that a saved column had at the first call."""
+
+    def fn(x, index):
+        column = F.embedding(index.new_zeros(len(x)), x).t().clamp(-3, 3)[:, :1]
+        return checkpoint(lambda column: column[index].sin(), column, use_reentrant=False)
+
+    compiled, index = _compile(fn, dynamic=True), torch.zeros(9, dtype=torch.int64)
+    try:
+        for width in (8, 16):
+            compiled(torch.ones(width, 3, requires_grad=True), index).sum().backward()
+    except AssertionError as error:
+        return "stride" in str(error)
+    return False
 
 
 def padded_output():
