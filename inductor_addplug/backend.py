@@ -12,7 +12,14 @@ import torch
 
 from . import report
 from .hardware.targets import interpreting
-from .settings import FAMILIES, Settings, read_settings, split_options, with_launcher
+from .settings import (
+    FAMILIES,
+    Settings,
+    read_settings,
+    split_options,
+    with_launcher,
+    with_torch_modes,
+)
 from .versions import require_triton, unsupported_reason
 
 # The rest of the package builds on Inductor's private names, so it is imported only inside these
@@ -35,16 +42,18 @@ def compile_graph(
     # 1. Dynamo's graph: correct what autograd would trace wrongly.
     hooks.correct_captured(graph, settings)
     with npu_backend.prepared(graph, patches), compiling_backward_early(patches):
-        return compile_fx(graph, inputs, config_patches=_with_hooks(settings, patches))
+        return compile_fx(graph, inputs, config_patches=_with_hooks(settings, patches, inputs))
 
 
-def _with_hooks(settings: Settings, patches: Mapping[str, Any]) -> dict[str, Any]:
+def _with_hooks(
+    settings: Settings, patches: Mapping[str, Any], inputs: Sequence[Any] = ()
+) -> dict[str, Any]:
     from . import hooks
     from .inductor.custom_passes import chain_passes
 
     passes = chain_passes(
         patches,
-        _cache_key(settings),
+        _cache_key(settings, inputs),
         # 2. The joint graph: choose what backward saves, and what it computes again.
         before_partition=partial(hooks.plan_backward, settings=settings),
         # 3. Forward, then backward: claim the NPU's sites, and those that a pattern would spoil.
@@ -139,11 +148,14 @@ def _interpreter_patches(settings: Settings) -> dict[str, Any]:
     return {} if settings.disable == FAMILIES else {"cpu_backend": "triton"}
 
 
-def _cache_key(settings: Settings) -> str | None:
+def _cache_key(settings: Settings, inputs: Sequence[Any]) -> str | None:
     """Decisions are made while compiling, so whoever watches them gets no key, and no cache."""
-    from .graph.shapes import bounded_symbols
+    from .graph.shapes import bounded_symbols, size_hint
 
-    facts = _source_hash(), settings, interpreting(), sorted(map(str, bounded_symbols()))
+    # A scan's bits follow its tiles, so where they must repeat, no plan for other sizes will do.
+    must_repeat = with_torch_modes(settings).deterministic
+    sizes = [size_hint(one) for one in inputs if must_repeat and isinstance(one, torch.SymInt)]
+    facts = _source_hash(), settings, interpreting(), sorted(map(str, bounded_symbols())), sizes
     return None if report.is_watched() else repr(facts)
 
 

@@ -111,6 +111,15 @@ def test_a_short_repeatable_sum_has_the_same_bits_in_one_launch(deterministic):
     assert torch.equal(*whole.outputs, *ordered.outputs)
 
 
+def test_a_repeatable_scan_takes_no_cached_plan_for_other_sizes(deterministic):
+    def first_tile(length):
+        torch.compiler.reset()
+        run = check(lambda x: x.cumsum(1), rand(3, length), runs="row_walk", dynamic=True)
+        return re.search(r"'STEPS': (\d+)", run.code)[1]
+
+    assert (first_tile(40), first_tile(300)) == ("64", "512")
+
+
 def test_replicas_shrink_as_the_bins_grow():
     calls = [(rand(rows), picks(rows, 6000), rand(6000)) for rows in (5, 3000)]
     with with_card(cheap_replica_cells=2000):

@@ -139,9 +139,14 @@ torch.use_deterministic_algorithms(True)
 def fn(x, src, dst, flat):
     wide = torch.zeros_like(x).index_add(0, dst, x[src])
     return wide, x.new_zeros(50).index_add(0, src % 50, flat[: len(src)]), flat.cumsum(0)
+def sample(image, grid):
+    return torch.nn.functional.grid_sample(image, grid, align_corners=False)
 args = rand(9001, 64), skewed(9001, 400_000), skewed(9001, 400_000), rand(3_000_017)
+image, grid = rand(4, 32, 30, 41).requires_grad_(), rand(4, 900, 4, 2).requires_grad_()
 for _ in range(3):
     results = plugged(fn, options={})(*args)
+    sampled = plugged(sample, options={})(image, grid)
+    results += torch.autograd.grad(sampled, (image, grid), sampled.detach())
     print(hashlib.sha256(b"".join(t.cpu().numpy().tobytes() for t in results)).hexdigest())
 """
 

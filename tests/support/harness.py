@@ -185,7 +185,7 @@ def with_card(**changes):
     # No key of a cache knows of the change.
     with (
         patch.object(hooks, "target_of", changed),
-        patch.object(backend, "_cache_key", lambda _: None),
+        patch.object(backend, "_cache_key", lambda *_: None),
     ):
         yield
 
