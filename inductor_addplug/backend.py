@@ -53,7 +53,7 @@ def _with_hooks(
 
     passes = chain_passes(
         patches,
-        _cache_key(settings, inputs),
+        _cache_key(settings, patches, inputs),
         # 2. The joint graph: choose what backward saves, and what it computes again.
         before_partition=partial(hooks.plan_backward, settings=settings),
         # 3. Forward, then backward: claim the NPU's sites, and those that a pattern would spoil.
@@ -148,12 +148,15 @@ def _interpreter_patches(settings: Settings) -> dict[str, Any]:
     return {} if settings.disable == FAMILIES else {"cpu_backend": "triton"}
 
 
-def _cache_key(settings: Settings, inputs: Sequence[Any]) -> str | None:
+def _cache_key(settings: Settings, patches: Mapping[str, Any], inputs: Sequence[Any]) -> str | None:
     """Decisions are made while compiling, so whoever watches them gets no key, and no cache."""
+    from torch._inductor import config
+
     from .graph.shapes import bounded_symbols, size_hint
 
     # A scan's bits follow its tiles, so where they must repeat, no plan for other sizes will do.
-    must_repeat = with_torch_modes(settings).deterministic
+    with config.patch(patches):
+        must_repeat = with_torch_modes(settings).deterministic
     sizes = [size_hint(one) for one in inputs if must_repeat and isinstance(one, torch.SymInt)]
     facts = _source_hash(), settings, interpreting(), sorted(map(str, bounded_symbols())), sizes
     return None if report.is_watched() else repr(facts)

@@ -44,7 +44,15 @@ def test_export_never_runs_a_scatter_on_made_up_indices(found):
 @from_2_12
 def test_the_lazy_cpp_wrapper_calls_our_kernels(found):
     calls = re.findall(r"^ +call_(\w+)\(", found["cpp_wrapper"], re.M)
-    assert sorted(templates(calls)) == ["atomic_rows", "lookback"]
+    assert {"atomic_rows", "lookback", "row_walk"} <= set(templates(calls))
+
+
+def test_a_cpp_wrapper_gives_an_empty_grid_to_the_kernels_for_other_sizes(found):
+    code = found["baked_choices"]
+    assert set(templates(re.findall(r"^ +call_(\w+)\(", code, re.M))) >= {"lookback", "row_walk"}
+    grids = re.findall(r"uint32_t grid_0 = (.*);", code)
+    assert grids and all(re.search(r"[<>]=?.* \* \(", grid) for grid in grids)
+    assert code.count("if (grid_0 == 0 ||") == len(grids)
 
 
 @from_2_12
@@ -52,7 +60,7 @@ def test_each_stream_orders_and_scans_for_itself(found):
     default, first, second = found["streams"]["scatters"]
     assert not default and first == second and "counting_sort" in first
     default, first, second = found["streams"]["scans"]
-    assert not default and first == second and "column_walk" in first
+    assert not default and first == second and "lookback" in first
 
 
 def test_a_kernel_names_no_card_where_one_rank_compiles_for_all(found):

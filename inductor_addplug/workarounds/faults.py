@@ -29,7 +29,7 @@ NARROW_INDEX_PRODUCT = Fault("torch")
 # These are in `partitioner.py`.
 RECOMPUTE_AFTER_OVERWRITE = Fault("torch", None, _TORCH + "pull/197039")
 SAVED_FALSE_STRIDES = Fault("torch", "2.12", _TORCH + "issues/180164")
-SAVED_FIXED_STRIDES = Fault("torch")
+SAVED_FIXED_STRIDES = Fault("torch", "2.15")
 # These are in `alpha.py`.
 STALE_ALPHA = Fault("torch", "2.15", _TORCH + "issues/194976")
 BOOL_ALPHA = Fault("torch")

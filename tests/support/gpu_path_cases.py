@@ -50,6 +50,11 @@ def cpp_wrapper():
     return offline.generate(*MODEL, dynamic=True, options=CPP)
 
 
+def baked_choices():
+    options = CPP | {"triton.autotune_at_compile_time": True}
+    return offline.generate(lambda x: x.cumsum(0), [meta(2**21)], dynamic=True, options=options)
+
+
 def streams():
     """For each function, the kernels on each stream. Dynamo marks the nodes as is done here."""
 
@@ -112,6 +117,6 @@ def cpu_arange():
 if __name__ == "__main__":
     null_driver.install()
     cases = [launchers, tuning_block, one_rank, tuned_configs, int32_gather, cpu_arange]
-    cases += [returned_view]
+    cases += [returned_view, baked_choices]
     cases += [] if is_before("torch", "2.12") else [streams, cpp_wrapper]
     json.dump({case.__name__: case() for case in cases}, sys.stdout)
