@@ -14,6 +14,7 @@ from inductor_addplug.report import Refusal
 from inductor_addplug.scan.plan import plan_scan
 from inductor_addplug.scan.problem import ScanProblem
 from inductor_addplug.scan.tiling import HEAVIEST
+from inductor_addplug.scatter.detour_plans import plan_with_detours
 from inductor_addplug.scatter.plan import (
     Atomics,
     Count,
@@ -148,14 +149,28 @@ def test_the_sizes_of_a_call_alone_decide_whether_replicas_are_private(rows, ent
     call = ScatterProblem(rows, entries, width, torch.float32)
     is_private = strategies(call, settings=DETERMINISTIC) == [PrivateReplicas]
     loose = dict.fromkeys(["fixed_rows", "fixed_entries", "fixed_width"], False)
-    (plan,) = plan_scatters([ScatterProblem(*hints, torch.float32, **loose)], H100, DETERMINISTIC)
+    (plan,) = plan_with_detours(
+        [ScatterProblem(*hints, torch.float32, **loose)], H100, DETERMINISTIC
+    )
     assert is_private == any(region.holds(call) for region in plan.detour.regions)
+
+
+@seeded
+@given(sizes, sizes, sizes, st.tuples(*[st.booleans()] * 4))
+def test_a_repeatable_update_of_an_input_never_takes_an_order_by_its_sizes(
+    rows, entries, width, flags
+):
+    traits = dict(zip(["fixed_rows", "fixed_entries", "fixed_width", "counts"], flags, strict=True))
+    problem = ScatterProblem(rows, entries, width, torch.float32, **traits)
+    (plan,) = plan_with_detours([problem], H100, DETERMINISTIC)
+    has_own_order = isinstance(plan, PrivateReplicas | Count) or getattr(plan, "detour", None)
+    assert not has_own_order or plan_in_place(problem, plan, True, H100, DETERMINISTIC)
 
 
 def test_a_dynamic_sort_gives_way_to_atomics_only_far_from_its_sizes():
     loose = dict.fromkeys(["fixed_rows", "fixed_entries", "fixed_width"], False)
     now = ScatterProblem(10**5, 2 * 10**6, 256, torch.float32, **loose)
-    (plan,) = plan_scatters([now], H100, DEFAULT)
+    (plan,) = plan_with_detours([now], H100, DEFAULT)
 
     def takes_detour(**sizes):
         return any(region.holds(replace(now, **sizes)) for region in plan.detour.regions)

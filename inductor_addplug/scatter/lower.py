@@ -22,6 +22,7 @@ from ..passes.inplace import copies_into, may_overwrite_base
 from ..settings import Settings
 from ..sites.scatter import ScatterSite, by_destinations
 from .bag_gradient import gradient_tensors
+from .detour_plans import plan_with_detours
 from .detours import sort_gate
 from .lazy_messages import keep_lazy, lazy_messages
 from .operands import Operands, Tensors
@@ -38,7 +39,6 @@ from .plan import (
     SingleLaunch,
     TouchedRows,
     plan_in_place,
-    plan_scatters,
 )
 from .problem import problem_of
 from .shared_passes import claim_shared_passes
@@ -106,7 +106,7 @@ def _plan_and_sort(
 ) -> tuple[list[ScatterPlan], SharedOrdering | None]:
     """The plans of the sites that share an index, and their ordering if any of them wants one."""
     given = given_ordering(sharing, settings)
-    plans = plan_scatters(list(map(problem_of, sharing)), gpu, settings, given is not None)
+    plans = plan_with_detours(list(map(problem_of, sharing)), gpu, settings, given is not None)
     ordered = [s for s, plan in zip(sharing, plans, strict=True) if isinstance(plan, Ordered)]
     if not ordered:
         return plans, None

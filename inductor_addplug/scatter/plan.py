@@ -1,9 +1,8 @@
 """How to run the scatters that share an index. Pure: no tensor and no compiler is touched."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import cast
 
 import torch
@@ -18,7 +17,6 @@ from .problem import Region, ScatterProblem
 from .sort.layout import HUB
 
 ATOMIC_VECTOR = 4  # A vector atomic adds so many float32 values.
-_FURTHEST_BITS = 24  # Sizes are not expected to move by a larger factor than 2 to this power.
 
 # In each strategy, `large` says whether the measures that pay only on large inputs are taken.
 
@@ -95,85 +93,6 @@ def plan_scatters(
     problems: Sequence[ScatterProblem], gpu: Gpu, settings: Settings, has_ordering: bool = False
 ) -> list[ScatterPlan]:
     """One plan for each problem. They have the same rows and entries, so one sort serves all."""
-    plans = _plan_for_now(problems, gpu, settings, has_ordering)
-    if settings.deterministic:
-        return [
-            _with_private_detour(*pair, gpu, settings) for pair in zip(problems, plans, strict=True)
-        ]
-    ordered = [one for one, plan in zip(problems, plans, strict=True) if isinstance(plan, Ordered)]
-    # Atomics gain only if they spare the sort.
-    if has_ordering or settings.strategy or not all(map(_may_use_atomics, ordered)):
-        return plans
-    detours = iter(_atomic_detours(ordered, gpu, settings))
-    return [
-        replace(plan, detour=next(detours)) if isinstance(plan, Segments | Count) else plan
-        for plan in plans
-    ]
-
-
-def _atomic_detours(
-    problems: Sequence[ScatterProblem], gpu: Gpu, settings: Settings
-) -> list[Detour | None]:
-    """Each size that can change is moved by powers of two, until a sort would no longer pay."""
-
-    def limit(change: Callable[[ScatterProblem, int], ScatterProblem]) -> int | None:
-        for factor in (2**bits for bits in range(1, _FURTHEST_BITS)):
-            plans = _plan_for_now([change(one, factor) for one in problems], gpu, settings)
-            if not any(isinstance(plan, Ordered) for plan in plans):
-                return factor
-        return None
-
-    def fewer_entries(one: ScatterProblem, factor: int) -> ScatterProblem:
-        rows = one.rows if one.fixed_rows else max(one.rows // factor, 1)
-        return replace(one, entries=max(one.entries // factor, 1), rows=rows)
-
-    def narrower(one: ScatterProblem, factor: int) -> ScatterProblem:
-        return one if one.fixed_width else replace(one, width=max(one.width // factor, 1))
-
-    def more_rows(one: ScatterProblem, factor: int) -> ScatterProblem:
-        return replace(one, rows=one.rows * factor)
-
-    if all(one.fixed_output and one.fixed_entries for one in problems):
-        return [None] * len(problems)
-    first, regions = problems[0], []
-    if not first.fixed_entries and (factor := limit(fewer_entries)):
-        regions.append(Region(most_entries=first.entries // factor))
-    if not first.fixed_rows and (factor := limit(more_rows)):
-        regions.append(
-            Region(
-                fewest_rows_per_entry=Fraction(2)
-                ** math.ceil(math.log2(first.rows * factor / first.entries))
-            )
-        )
-    shrinking = None if all(one.fixed_width for one in problems) else limit(narrower)
-    plan = Atomics(
-        "at these sizes atomics cost less than ordering the entries", large=True, tune=False
-    )
-    detours = []
-    for one in problems:
-        narrow = (
-            [Region(most_width=one.width // shrinking)] if shrinking and not one.fixed_width else []
-        )
-        detours.append(Detour(plan, (*regions, *narrow)) if regions or narrow else None)
-    return detours
-
-
-def _with_private_detour(
-    problem: ScatterProblem, plan: ScatterPlan, gpu: Gpu, settings: Settings
-) -> ScatterPlan:
-    """Whichever graph serves a call, the same sizes must take the same way."""
-    is_fixed = problem.fixed_output and problem.fixed_entries
-    region = _private_region(gpu, settings)
-    is_too_large = problem.fixed_rows and problem.rows > (region.most_cells or 0)
-    if is_fixed or is_too_large or not _may_be_private(problem, settings):
-        return plan
-    assert isinstance(plan, Segments)
-    return replace(plan, detour=Detour(_plan_private(gpu, settings), (region,)))
-
-
-def _plan_for_now(
-    problems: Sequence[ScatterProblem], gpu: Gpu, settings: Settings, has_ordering: bool = False
-) -> list[ScatterPlan]:
     alone = [_plan_unordered(problem, gpu, settings) for problem in problems]
     shared = [_plan_ordered(problem, gpu, settings) for problem in problems]
     savings = [
@@ -205,11 +124,8 @@ def repays_one_pass(
 ) -> bool:
     """Whether the members of a softmax gain from an ordering. `sharing` are all of its index."""
     plans = plan_scatters(sharing, gpu, settings)
-    if (
-        settings.takes_all
-        or settings.deterministic
-        or any(isinstance(plan, Ordered) for plan in plans)
-    ):
+    is_ordered = any(isinstance(plan, Ordered) for plan in plans)
+    if is_ordered or settings.takes_all or settings.deterministic:
         return True
     alone = dict(zip(sharing, plans, strict=True))
     widest = max(members, key=lambda problem: problem.width)
@@ -229,9 +145,14 @@ def plan_in_place(
         return otherwise if problem.combiner == "sum" else None
     if isinstance(otherwise, TouchedRows) or getattr(otherwise, "in_place", False):
         return cast(InPlace, otherwise)
-    has_own_order = isinstance(otherwise, PrivateReplicas)
-    if settings.strategy or has_own_order or (settings.deterministic and _has_detour(otherwise)):
+    if settings.strategy:
         return None
+    # These would sum in another order than an update in place, so no size may choose between them.
+    is_private = isinstance(otherwise, PrivateReplicas) or may_become_private(
+        problem, gpu, settings
+    )
+    if is_private or (problem.only_counts and _order_matters(problem, settings)):
+        return _plan_touched_rows(problem, gpu, settings) if is_input else None
     # Any other plan copies the table, which a later call may have few entries for.
     may_grow_sparse = is_input and not (problem.fixed_rows and problem.fixed_entries)
     if _adds_directly(problem) and not _order_matters(problem, settings):
@@ -248,15 +169,10 @@ def plan_in_place(
         return plan if may_grow_sparse or _time(problem, plan, gpu, settings) < other else None
     is_large_table = settings.as_if_large or problem.cells >= costs.sparse_cells_in_place
     is_sparse = problem.rows >= costs.sparse_rows_per_entry_in_place * problem.entries
-    if (is_large_table and is_sparse) or (
-        may_grow_sparse and (is_large_table or not problem.fixed_rows)
-    ):
+    may_be_large = is_large_table or not problem.fixed_rows
+    if (is_large_table and is_sparse) or (may_be_large and may_grow_sparse):
         return _plan_touched_rows(problem, gpu, settings)
     return None
-
-
-def _has_detour(plan: ScatterPlan) -> bool:
-    return isinstance(plan, Segments) and plan.detour is not None
 
 
 def plan_bags(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Segments | Refusal:
@@ -320,23 +236,18 @@ def _plan_unordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Un
         return None
     costs, plans = gpu.costs, list[Unordered]()
     if _order_matters(problem, settings):
-        is_fixed = problem.fixed_output and problem.fixed_entries
-        if (
-            is_fixed
-            and _may_be_private(problem, settings)
-            and _private_region(gpu, settings).holds(problem)
-        ):
-            return _plan_private(gpu, settings)
+        are_few_bins = private_region(gpu, settings).holds(problem)
+        if problem.is_fixed and are_few_bins and _may_be_private(problem, settings):
+            return plan_private(gpu, settings)
         if problem.only_counts:  # A product rounds otherwise than a sum.
             return None
-    elif _may_use_atomics(problem):
+    elif may_use_atomics(problem):
         plans.append(_plan_atomics(problem, gpu, settings))
     most = costs.single_launch_entries
     if problem.fixed_output and _fits_one_launch(problem, problem.batch_entries, most, settings):
         plans.append(SingleLaunch("each row has few entries to look through, in one launch"))
-    may_shrink_to_bins = _may_be_private(problem, settings) and not problem.fixed_rows
     is_direct = any(isinstance(plan, Atomics) and plan.direct for plan in plans)
-    if _is_sparse(problem, gpu) and not (is_direct or may_shrink_to_bins):
+    if _is_sparse(problem, gpu) and not (is_direct or may_become_private(problem, gpu, settings)):
         plans.append(_plan_touched_rows(problem, gpu, settings))
 
     if settings.strategy:
@@ -392,22 +303,28 @@ def _time(problem: ScatterProblem, plan: ScatterPlan, gpu: Gpu, settings: Settin
             return launch + estimates.segments(problem, gpu, problem.rows)
 
 
-def _plan_private(gpu: Gpu, settings: Settings) -> PrivateReplicas:
+def plan_private(gpu: Gpu, settings: Settings) -> PrivateReplicas:
     """Each thread sums into a replica of its own, so the order of the sums is fixed."""
     replicas = WARP if settings.as_if_large else gpu.costs.private_replicas
     return PrivateReplicas("few bins, and the sums must repeat", replicas)
 
 
-def _private_region(gpu: Gpu, settings: Settings) -> Region:
-    replicas = _plan_private(gpu, settings).replicas
+def private_region(gpu: Gpu, settings: Settings) -> Region:
+    replicas = plan_private(gpu, settings).replicas
     fewest, most = (replicas * steps for steps in gpu.costs.private_steps)
     return Region(fewest, most, most_width=WARP - 1, most_cells=gpu.costs.private_cells)
+
+
+def may_become_private(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> bool:
+    """Whether the sizes of a call must decide that."""
+    is_too_large = problem.fixed_rows and problem.rows > gpu.costs.private_cells
+    return not (problem.is_fixed or is_too_large) and _may_be_private(problem, settings)
 
 
 def _may_be_private(problem: ScatterProblem, settings: Settings) -> bool:
     """It must not depend on the sizes of this compilation, but on those that are fixed it may."""
     is_narrow = not problem.fixed_width or problem.width < WARP
-    is_usual = _may_use_atomics(problem) and not problem.only_counts
+    is_usual = may_use_atomics(problem) and not problem.only_counts
     is_wanted = settings.strategy in (None, PrivateReplicas.__name__)
     return is_narrow and is_usual and is_wanted and _order_matters(problem, settings)
 
@@ -467,7 +384,7 @@ def _order_matters(problem: ScatterProblem, settings: Settings) -> bool:
     return settings.deterministic and not is_exact
 
 
-def _may_use_atomics(problem: ScatterProblem) -> bool:
+def may_use_atomics(problem: ScatterProblem) -> bool:
     is_plain = not (problem.fetches or problem.in_softmax or problem.sums_in_stages)
     return is_plain and problem.has_atomic
 

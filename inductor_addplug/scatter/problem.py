@@ -42,6 +42,10 @@ class ScatterProblem:
         return self.fixed_rows and self.fixed_width
 
     @property
+    def is_fixed(self) -> bool:
+        return self.fixed_output and self.fixed_entries
+
+    @property
     def cells(self) -> int:
         return self.rows * self.width
 
