@@ -96,7 +96,7 @@ def test_each_form_takes_one_pass(fn):
     assert "sddmm" not in run.templates and f"({EDGES}, 2" not in run.code
 
 
-@pytest.mark.parametrize("fn", [slow(additive), slow(dot), gatv2, channels, slow(pooling)])
+@pytest.mark.parametrize("fn", [*map(slow, [additive, dot, gatv2, pooling]), channels])
 def test_gradients_need_nothing_of_the_size_of_the_messages(fn):
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(
@@ -170,6 +170,7 @@ def test_spellings_with_empty_rows_and_scores_that_are_not_finite(spelling):
     assert fused(fn, score, rand(EDGES, 2, 8), dst)[1] == 3
 
 
+@pytest.mark.slow
 def test_dropout_edge_features_and_a_sink():
     def fn(x, y, src, dst, features, keep):
         score = (y[dst] * (x[src] + features)).sum(-1)

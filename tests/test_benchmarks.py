@@ -233,6 +233,7 @@ def test_the_wall_clock_waits_until_no_one_compiles(module, monkeypatch, tmp_pat
     assert seen == [[False, True], [True, True], [False, False]]
 
 
+@pytest.mark.slow
 def test_the_gpu_is_held_except_to_compile(module, measure, monkeypatch, tmp_path):
     def is_held():
         return refuses(tmp_path / "gpu", fcntl.LOCK_SH)

@@ -89,7 +89,8 @@ def histogram(bins, index, values):
     return bins.index_add(0, index, values)
 
 
-@pytest.mark.parametrize("first", [(700, 50), pytest.param((5, 900), marks=slow)], ids=str)
+@slow
+@pytest.mark.parametrize("first", [(700, 50), (5, 900)], ids=str)
 def test_repeatable_bits_do_not_depend_on_the_graph_that_serves_a_call(deterministic, first):
     sizes = [first, (8, 1030), (7, 200), (3, 40)]
     calls = [(rand(rows), picks(rows, entries), rand(entries)) for rows, entries in sizes]

@@ -170,6 +170,7 @@ def einstein_sum(x, limit):
 
 
 @pytest.mark.parametrize("combine", [affine, complex_product, keep_last])
+@pytest.mark.slow
 def test_ops_scan_has_one_graph_for_every_length(combine):
     def fn(*xs):
         return by_ops(combine, xs)

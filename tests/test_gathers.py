@@ -80,6 +80,7 @@ def test_two_scatters_group_one_weight_differently():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_backward_gathers_again_in_place_of_saving(dynamic):
     args = rand(NODES, 4, 32), rand(EDGES, 4), *edges()
     run = check(attend, *args, runs="sorted_segments", grad=True, dynamic=dynamic)

@@ -222,6 +222,7 @@ assert "torch._inductor.compile_fx" in sys.modules
         (True, "options={'compile_threads': 3}", "1", "started 3"),
     ],
 )
+@pytest.mark.slow
 def test_the_compiler_loads_before_the_first_call(uses_gpu, arguments, switch, printed):
     script = WORKERS.format(uses_gpu=uses_gpu, arguments=arguments)
     done = python("-c", script, ADDPLUG=switch, TORCHINDUCTOR_COMPILE_THREADS="5")

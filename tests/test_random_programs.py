@@ -39,6 +39,7 @@ FAULTS = {
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU gets other programs")
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(fault):
     plant, first = FAULTS[fault]
