@@ -38,9 +38,8 @@ class KernelWriter:
             if self.buffer is None:
                 for node in self.nodes:
                     node.decide_inplace_update()
-            for (
-                pointer
-            ) in self.launch.all_updates:  # Doing so before any read makes it one argument.
+            # Naming an update before any read of it makes the two one argument.
+            for pointer in self.launch.all_updates:
                 kernel.args.output(pointer.tensor.get_name())
             launches = {id(variant.launch): variant.launch for variant in variants}
             rendered = {key: self._render(launch) for key, launch in launches.items()}

@@ -40,11 +40,11 @@ class Tuner(CachingAutotuner):
             super().precompile(*args, **kwargs)
 
     def run(self, *args: Any, stream: Any, **kwargs: Any) -> Any:
-        if (choices := self._choices) and (
-            choice := _function(choices.chooser)(*args)
-        ) != choices.own:
-            other = choices.sources.get(choice)
-            return other and _loaded(*other).run(*args, stream=stream, **kwargs)
+        if choices := self._choices:
+            choice = _function(choices.chooser)(*args)
+            if choice != choices.own:
+                other = choices.sources.get(choice)
+                return other and _loaded(*other).run(*args, stream=stream, **kwargs)
         # Stock's dispatch costs a quarter of a launch. Only those who watch launches need it.
         is_watched = profiler._is_profiler_enabled or _len_torch_dispatch_stack()
         if self._settled is not None and not is_watched and not kwargs:

@@ -17,9 +17,8 @@ _VECTOR_FACTORS = 8, 4
 
 class Variant(NamedTuple):
     launch: Launch
-    factors: dict[
-        sympy.Symbol, int
-    ]  # The kernel may take each symbol for a multiple of its factor.
+    # The kernel may take each symbol for a multiple of its factor.
+    factors: dict[sympy.Symbol, int]
     when: Gate
 
 

@@ -53,9 +53,9 @@ def add_atomically(chains: Sequence[tuple[Sequence[Operands], Atomics]]) -> list
                 update = _Update(
                     operands, plan, target.pointer, target.message(operands), target.replicas
                 )
-            by_width[
-                update.message.extents[1], plan.direct and operands.problem.combiner != "sum"
-            ].append(update)
+            # An extreme takes another atomic on the result itself than on an accumulator.
+            compares_directly = plan.direct and operands.problem.combiner != "sum"
+            by_width[update.message.extents[1], compares_directly].append(update)
     for updates in by_width.values():
         _emit(updates)
     return [one.result() if isinstance(one, Accumulators) else one for one in targets]
