@@ -1,12 +1,14 @@
 """A seeded share of the random programs. `hunt.py` runs as many as one likes."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import jinja2
 import pytest
+from support import differential
 from support.differential import verify
-from support.harness import DEVICE
-from support.programs import sample
+from support.harness import DEVICE, plugged
+from support.programs import Input, sample
 
 from inductor_addplug.inductor import rendering
 from inductor_addplug.inductor.definitions import _Definition
@@ -19,6 +21,25 @@ def test_a_random_program(number):
     program = sample(number)
     print(program.source, program, sep="\n")
     verify(program)
+
+
+def test_a_gradient_that_is_off_by_a_hundredth_is_caught():
+    x = Input("x0", "float32", ((40, 3),))
+    fields = {"lines": ("t0 = x0.cumsum(0)",), "outputs": ("t0",), "inputs": (x,), "calls": 1}
+    flags = dict.fromkeys(["changes_inputs", "is_mistake", "dynamic", "bounded"], False)
+    program = replace(sample(0), dtype="float32", grad=True, frozen=(), **fields, **flags)
+
+    def spoilt(fn, **options):
+        def run(x):
+            x.register_hook(lambda gradient: 1.01 * gradient)
+            return plugged(fn, **options)(x)
+
+        return run
+
+    verify(program)
+    is_caught = pytest.raises(AssertionError, match="result 2")
+    with patch.object(differential, "plugged", spoilt), is_caught:
+        verify(program)
 
 
 def misprint(template, right, wrong):

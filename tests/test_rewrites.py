@@ -10,6 +10,7 @@ from support.harness import (
     assert_matches,
     check,
     compare,
+    decisions,
     generated_code,
     picks,
     plugged,
@@ -199,6 +200,18 @@ def test_a_check_of_shapes_keeps_the_bounds_and_still_holds_at_later_calls(scatt
         assert_matches(compiled(*args), scatter(*args))
     with pytest.raises(RuntimeError, match="source must match"):
         compiled(*arguments(8, 12))
+
+
+def test_values_that_broadcast_in_part_of_the_bounds_are_left_to_aten(deterministic):
+    def fn(table, index):
+        return table.index_put((index,), table[::64], accumulate=True)
+
+    table, index = rand(31, 3), picks(31, 20)
+    torch._dynamo.mark_dynamic(table, 0, min=2, max=1000)
+    with decisions() as found:
+        assert_matches(plugged(fn)(table, index), fn(table.double(), index))
+    (site,) = found.sites
+    assert site.template is None and "narrow the bounds" in site.reason
 
 
 def test_a_scatter_whose_source_is_a_scan_that_is_rewritten():

@@ -55,6 +55,11 @@ def check_source_shape(node: Node, axis: int, index: Node, source: Node) -> Size
     return tuple(pair for pair in zip(got, wanted, strict=False) if _is_unguardable(*pair))
 
 
+def broadcasts_within_bounds(shape: Sequence[Any]) -> bool:
+    """Whether a size is 1 now, but not throughout the bounds that the user gave."""
+    return any(_is_unguardable(size, 1) and size_hint(size) == 1 for size in shape)
+
+
 def check_broadcast(shape: Sequence[Any], iteration_shape: Sequence[Any]) -> SizePairs:
     padded = [*[1] * (len(shape) - len(iteration_shape)), *iteration_shape]
     pairs = [

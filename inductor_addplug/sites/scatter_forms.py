@@ -25,7 +25,12 @@ from ..graph.nodes import (
 from ..graph.shapes import is_empty, same_sizes
 from ..report import Refusal
 from .scatter import Index, ScatterSite
-from .scatter_checks import check_broadcast, check_dtypes, check_source_shape
+from .scatter_checks import (
+    broadcasts_within_bounds,
+    check_broadcast,
+    check_dtypes,
+    check_source_shape,
+)
 from .sortedness import is_sorted
 
 Arguments = dict[str, Any]
@@ -96,6 +101,8 @@ def read_index_put(node: Node, given: Arguments) -> Read:
     site = indexed_site(node, indices, values, wraps=not strict)
     if strict and len(value(indices[-1]).shape) <= 1:
         unchecked = check_source_shape(node, len(indices) - 1, indices[-1], values)
+    elif broadcasts_within_bounds(value(values).shape):
+        return Refusal("its values broadcast only in part of a size's bounds; narrow the bounds")
     else:
         unchecked = check_broadcast(value(values).shape, site.iteration_shape)
     return replace(site, unchecked=unchecked)

@@ -111,6 +111,13 @@ def exact_copies(args):
     )
 
 
+def cotangents(outputs):
+    """The same numbers in every run, whatever the outputs' dtype and the default one."""
+    generator = torch.Generator().manual_seed(1)
+    draws = (torch.randn(o.shape, generator=generator, dtype=torch.float32) for o in outputs)
+    return [draw.bfloat16().to(output) for draw, output in zip(draws, outputs, strict=True)]
+
+
 def observe(fn, args, grad):
     """The outputs, and all else that a call yields: gradients and the inputs' memory afterwards."""
     inputs = [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf)]
@@ -119,9 +126,7 @@ def observe(fn, args, grad):
     rest = []
     if grad:
         live = [output for output in outputs if output.requires_grad]
-        generator = torch.Generator().manual_seed(1)
-        seeds = [torch.randn(o.shape, generator=generator).bfloat16().to(o) for o in live]
-        rest += torch.autograd.grad(live, leaves, seeds, materialize_grads=True)
+        rest += torch.autograd.grad(live, leaves, cotangents(live), materialize_grads=True)
     rest += [whole_storage(tensor.detach()) for tensor in inputs]
     return [output.detach() for output in outputs], rest
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
 from inductor_addplug import ops
-from support.harness import whole_storage
+from support.harness import cotangents, whole_storage
 from support.steps import (
     ATTENTION,
     ATTENTION_PARTS,
@@ -150,8 +150,7 @@ class Program:
             whole_storage(tensors[name].detach()).zero_()
             torch.autograd.graph.increment_version(tensors[name])
         if live := [output for output in outputs if output.requires_grad]:
-            generator = torch.Generator().manual_seed(1)
-            seeds = [torch.randn(o.shape, generator=generator).bfloat16().to(o) for o in live]
+            seeds = cotangents(live)
             seen.gradients = torch.autograd.grad(live, leaves, seeds, materialize_grads=True)
         return seen
 
