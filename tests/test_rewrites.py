@@ -206,7 +206,7 @@ def test_values_that_broadcast_in_part_of_the_bounds_are_left_to_aten(determinis
     def fn(table, index):
         return table.index_put((index,), table[::64], accumulate=True)
 
-    table, index = rand(31, 3), picks(31, 20)
+    table, index = rand(3, 31).t(), picks(31, 20)
     torch._dynamo.mark_dynamic(table, 0, min=2, max=1000)
     with decisions() as found:
         assert_matches(plugged(fn)(table, index), fn(table.double(), index))
