@@ -94,6 +94,8 @@ def claim(graph: Graph, settings: Settings) -> None:
 
 
 def schedule(nodes: Sequence[Any], settings: Settings) -> None:
+    settings = with_torch_modes(settings)
+
     def pointwise_launch(fused: Sequence[Any], host: str | None) -> Launch | None:
         gpu = _target("add", fused[0].get_device(), settings) if fused else None
         return add.pointwise_launch(fused, host, gpu, settings) if isinstance(gpu, Gpu) else None

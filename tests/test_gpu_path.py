@@ -6,6 +6,7 @@ import re
 import pytest
 from support.harness import python
 
+from inductor_addplug.inductor.tuning import STOCK_KERNEL
 from inductor_addplug.versions import is_before
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gpu_path")]
@@ -31,6 +32,18 @@ def test_the_first_call_tunes_and_the_second_launches_each_kernel_once(found):
 
 def test_a_profiled_call_does_not_tune_again_after_another_graph_took_the_kernels(found):
     assert templates(found["launchers"]["profiled"]) == templates(found["launchers"]["second"])
+
+
+@pytest.mark.parametrize(
+    ("case", "is_tried", "wins"),
+    [("at_floor", False, False), ("ours", True, False), ("stock", True, True)],
+)
+def test_stocks_add_is_tried_only_below_the_bandwidth_and_runs_if_it_is_faster(
+    found, case, is_tried, wins
+):
+    first, second = found["stock_candidate"][case]
+    assert (STOCK_KERNEL in first) == is_tried
+    assert second == [STOCK_KERNEL] if wins else templates(second) == ["flat_tiles"]
 
 
 def test_export_never_runs_a_scatter_on_made_up_indices(found):

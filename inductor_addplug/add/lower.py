@@ -1,6 +1,7 @@
 """From the nodes of a kernel that stock has fused to the launch of a template for it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import Node
@@ -33,7 +34,9 @@ def pointwise_launch(
         for add in adds:
             report.record(add, host, plan.reason, neighbours if host else ())
         return None
-    return _launch(plan, adds, finest_extents(nodes))
+    # Two kernels may fuse their products and sums differently, and so differ in the last bit.
+    yields = not (settings.takes_all or settings.deterministic)
+    return replace(_launch(plan, adds, finest_extents(nodes)), yields_to_stock=yields)
 
 
 def _launch(plan: AddPlan, adds: Sequence[Node], extents: Sequence[Expr]) -> Launch:

@@ -1,6 +1,6 @@
 """One launch and the nodes fused with it, as the text of each kernel that it may run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -11,19 +11,25 @@ from torch.utils._pytree import tree_leaves
 
 from .buffers import LaunchBuffer, body_symbols
 from .definitions import KernelText, define_and_call
-from .gates import is_open_now
 from .kernel import InliningKernel
 from .launch import Launch
 from .rendering import Renderer, memory_accesses
 from .sizes import Expr, fits_int32, product
+from .stock_candidate import StockText
 from .variants import variants_of
 
 
 class KernelWriter:
     """`nodes` are the scheduler's: the launch's own, if it has a buffer, and then its consumers."""
 
-    def __init__(self, launch: Launch, nodes: Sequence[Any], buffer: LaunchBuffer | None) -> None:
-        self.launch, self.nodes, self.buffer = launch, nodes, buffer
+    def __init__(
+        self,
+        launch: Launch,
+        nodes: Sequence[Any],
+        buffer: LaunchBuffer | None,
+        stock: Callable[[InliningKernel], StockText] | None = None,
+    ) -> None:
+        self.launch, self.nodes, self.buffer, self.stock = launch, nodes, buffer, stock
         self.consumers = nodes[1:] if buffer else nodes
         self.bodies = [producer.body for producer in launch.all_producers]
         self.bodies += [node._body for node in self.consumers]
@@ -46,8 +52,12 @@ class KernelWriter:
             texts = [self._assuming(v.factors, rendered[id(v.launch)]) for v in variants]
             for node in self.nodes:
                 node.mark_run()
-            define_and_call(kernel, self.nodes, texts, [variant.when for variant in variants])
-        return next((variant.launch for variant in variants if is_open_now(variant.when)), None)
+            if self.stock:
+                stock = self.stock(kernel)
+                texts = [text._replace(stock=stock) for text in texts]
+            gates = [variant.when for variant in variants]
+            expected = define_and_call(kernel, self.nodes, texts, gates)
+        return None if expected is None else variants[expected].launch
 
     def _bytes_loaded(self, launch: Launch) -> int:
         bodies = [producer.body for producer in tree_leaves(dict(launch.producers))]

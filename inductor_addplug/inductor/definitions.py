@@ -21,7 +21,8 @@ from .gates import OPEN, Gate, is_open_now, spelt
 from .kernel import InliningKernel
 from .launch import Launch
 from .sizes import Expr
-from .tuning import Choices, Tuner
+from .stock_candidate import StockText
+from .tuning import Choices, StockCandidate, Tuner
 from .variants import is_baked
 
 
@@ -32,6 +33,7 @@ class KernelText(NamedTuple):
     configs: Sequence[Config]
     grids: Sequence[Expr]  # one for each config
     follows_indices: bool = False
+    stock: StockText | None = None
 
 
 # It stands in the wrapper for a launch that only other sizes need, and is never compiled.
@@ -42,11 +44,11 @@ _IDLE = KernelText(
 
 def define_and_call(
     kernel: InliningKernel, nodes: Sequence[Any], texts: Sequence[KernelText], gates: Sequence[Gate]
-) -> None:
-    """A call runs the first text whose gate is open, if there is one."""
+) -> int | None:
+    """A call runs the first text whose gate is open. Returns the number of the one that is now."""
     if gates[:1] == [OPEN]:
         _Definition(kernel, nodes, texts[0]).call()
-        return
+        return 0
     expected = next((number for number, gate in enumerate(gates) if is_open_now(gate)), None)
     sizes = sorted({size for gate in gates for size in gate.free_symbols}, key=str)
     names = {size: kernel.rename_indexing(size) for size in sizes}
@@ -57,18 +59,18 @@ def define_and_call(
             count = None if number == expected else 1
             text = text._replace(configs=text.configs[:count], grids=text.grids[:count])
             _Definition(kernel, nodes, text, gates[number] & ~sympy.Or(*gates[:number])).call()
-        return
+        return expected
     sources = {}
     for number, text in enumerate(texts):
         if number != expected:
             name = f"triton_addplug_{text.launch.template}_later"
             sources[number] = name, _Definition(kernel, nodes, text).source(name)
     host = _Definition(kernel, nodes, _IDLE if expected is None else texts[expected])
-    parameters = ", ".join(one.name for one in host.parameters if not one.is_constexpr)
     branches = "".join(f"{n} if {spelt(gate, _in_python)} else " for n, gate in enumerate(gates))
-    choices = Choices(f"lambda {parameters}: {branches}-1", expected, sources)
+    choices = Choices(host.function_of_call(f"{branches}-1"), expected, sources)
     host.inductor_meta["choices"] = tuple(choices)
     host.call()
+    return expected
 
 
 class _Definition:
@@ -95,6 +97,18 @@ class _Definition:
             "launch_pdl": False,  # Our kernels do not wait for the one before.
         }
         self.inductor_meta = self._inductor_meta() | {"declared_constexpr_names": constants}
+        if stock := text.stock:
+            extents = list(map(_in_python, stock.extents))
+            candidate = StockCandidate(
+                stock.source,
+                self.function_of_call(f"[{', '.join([*stock.parameters, *extents])}]"),
+                self.function_of_call(f"{stock.element_bytes} * ({') * ('.join(extents)})"),
+            )
+            self.inductor_meta["stock"] = tuple(candidate)
+
+    def function_of_call(self, expression: str) -> str:
+        names = (one.name for one in self.parameters if not one.is_constexpr)
+        return f"lambda {', '.join(names)}: {expression}"
 
     def source(self, name: str) -> str:
         code = IndentedBuffer()

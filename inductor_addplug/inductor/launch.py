@@ -113,6 +113,7 @@ class Launch:
     load_eviction: Callable[[str], Eviction | None] = lambda name: None
     store_eviction: Eviction | None = None
     most_registers: int | None = None  # of a thread, where the grid should be resident at once
+    yields_to_stock: bool = False  # Tuning may run stock's kernel for the same nodes instead.
     # Where this is shut, `otherwise` runs on the same buffers, if there is one.
     when: Gate = OPEN
     otherwise: "Launch | None" = None

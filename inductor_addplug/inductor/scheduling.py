@@ -1,5 +1,6 @@
 """Stock's Triton scheduling for one graph, with our own kernels written by us."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from .buffers import LaunchBuffer
 from .codegen import KernelWriter
 from .launch import Launch
 from .sizes import product, ravel
+from .stock_candidate import stock_text
+from .variants import is_baked
 
 # It is given a kernel's nodes, and the template of ours that already hosts them, if any.
 # It returns the launch of a pointwise template, or None to leave the kernel as it is.
@@ -48,28 +51,30 @@ class Scheduling(TritonScheduling):
         if not isinstance(buffer, LaunchBuffer):
             return super().codegen_template(template, epilogue, prologue, **kwargs)
         nodes = [template, *epilogue]
-        expected = self._write(buffer.launch, nodes, buffer)
+        expected = self._write(KernelWriter(buffer.launch, nodes, buffer))
         buffer.is_idle = expected is None
         if expected and expected.decisions:  # A helper launch has the same origins, but no adds.
             self.pointwise(nodes, expected.template)
         return None
 
-    def codegen_node(self, node: Any) -> Any:
-        nodes = [n for n in node.get_nodes() if n.get_name() not in self.scheduler.removed_ops]
+    def codegen_node_schedule(self, features: Any) -> Any:
+        nodes = list(features.scheduler_nodes())
         launch = self.pointwise(nodes, None)
         if launch is None:
-            return super().codegen_node(node)
-        self._write(launch, nodes, None)
+            return super().codegen_node_schedule(features)
+        may_yield = launch.yields_to_stock and not is_baked()
+        stock = functools.partial(stock_text, self, features) if may_yield else None
+        self._write(KernelWriter(launch, nodes, None, stock))
         return None
 
-    def _write(
-        self, launch: Launch, nodes: Sequence[Any], buffer: LaunchBuffer | None
-    ) -> Launch | None:
-        expected = KernelWriter(launch, nodes, buffer).write()
+    def _write(self, writer: KernelWriter) -> Launch | None:
+        expected = writer.write()
         self.free_buffers_in_scheduler()
         if expected:
+            remark = "; tuning may prefer stock's kernel" if writer.stock else ""
             for decision in expected.decisions:
-                report.record(decision.node, expected.template, decision.reason, origins(nodes))
+                reason = decision.reason + remark
+                report.record(decision.node, expected.template, reason, origins(writer.nodes))
         return expected
 
 

@@ -12,11 +12,13 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.autograd import profiler
 
 from ..hardware.binaries import compile_binary
-from ..hardware.timing import time_calls
+from ..hardware.timing import is_near_bandwidth, time_calls
 from ..workarounds import lane_overflow
 
+STOCK_KERNEL = "triton_poi_stock_candidate"
 _RUNS = 5
 _HOST_LEAD_MS = 0.5
+_CLEARLY_FASTER = 0.98  # Closer times than this are noise.
 
 
 class Choices(NamedTuple):
@@ -27,13 +29,27 @@ class Choices(NamedTuple):
     sources: dict[int, tuple[str, str]]  # the names and modules of the others
 
 
+class StockCandidate(NamedTuple):
+    """Stock's kernel for the same work. The functions are texts, and take our call's arguments."""
+
+    source: str
+    arguments: str  # It gives those of stock's call.
+    moved_bytes: str
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return _loaded(STOCK_KERNEL, self.source).run(*_function(self.arguments)(*args), **kwargs)
+
+
 class Tuner(CachingAutotuner):
     _settled: Any = None  # the launcher, once it is chosen and saved
+    _runs_stock: bool | None = None  # The first call finds out.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         choices = self.inductor_meta.pop("choices", None)
         self._choices = choices and Choices(*choices)
+        stock = self.inductor_meta.pop("stock", None)
+        self._stock = stock and StockCandidate(*stock)
 
     def precompile(self, *args: Any, **kwargs: Any) -> None:
         if not self._choices or self._choices.own is not None:
@@ -45,6 +61,10 @@ class Tuner(CachingAutotuner):
             if choice != choices.own:
                 other = choices.sources.get(choice)
                 return other and _loaded(*other).run(*args, stream=stream, **kwargs)
+        if self._stock and self._runs_stock is None:
+            self._runs_stock = self.is_slower_than_stock(args)
+        if self._runs_stock:
+            return self._stock.run(*args, stream=stream, **kwargs)
         # Stock's dispatch costs a quarter of a launch. Only those who watch launches need it.
         is_watched = profiler._is_profiler_enabled or _len_torch_dispatch_stack()
         if self._settled is not None and not is_watched and not kwargs:
@@ -59,7 +79,20 @@ class Tuner(CachingAutotuner):
         return result
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_settled": None}
+        return {**super().__getstate__(), "_settled": None, "_runs_stock": None}
+
+    def is_slower_than_stock(self, args: Sequence[Any]) -> bool:
+        """Stock's kernel is compiled only if the card's memory would allow a faster one."""
+        if self.triton_interpret:
+            return False
+        if not self.launchers:
+            self.precompile()
+        if len(self.launchers) > 1:
+            self.autotune_to_one_config(*args)
+        ours = self.bench(self.launchers[0], *args)
+        if is_near_bandwidth(1e3 * ours, _function(self._stock.moved_bytes)(*args)):
+            return False
+        return self.bench(self._stock.run, *args) < _CLEARLY_FASTER * ours
 
     def _create_compile_options(self, config: Any, meta: dict[str, Any]) -> dict[str, Any]:
         options = super()._create_compile_options(config, meta)
@@ -114,5 +147,5 @@ _function = functools.cache(eval)
 
 @functools.cache
 def _loaded(name: str, source: str) -> Any:
-    """A kernel that only other sizes need is compiled by the first call that has them."""
+    """A kernel that may never be needed is compiled by the first call that needs it."""
     return getattr(PyCodeCache.load(source), name)

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from torch._inductor.codegen import triton_utils
@@ -30,6 +30,20 @@ def launchers():
     null_driver.load(*MODEL, options={"size_asserts": False})
     with patch.object(torch.autograd.profiler, "_is_profiler_enabled", True):
         return found | {"profiled": call()}
+
+
+def stock_candidate():
+    """What two calls launch, by the milliseconds of our add and of stock's."""
+    found = {}
+    for name, times in {"at_floor": (0.01, 0.001), "ours": (1, 2), "stock": (2, 1)}.items():
+
+        def event(times=times, **_):
+            return Mock(elapsed_time=lambda _: times["stock" in null_driver.launched[-1]])
+
+        call = null_driver.load(torch.add, [meta(2**21 + len(name)) for _ in range(2)])
+        with patch.object(torch.cuda, "Event", event):
+            found[name] = [call(), call()]
+    return found
 
 
 def both_ends(x, edges, series):
@@ -117,6 +131,6 @@ def cpu_arange():
 if __name__ == "__main__":
     null_driver.install()
     cases = [launchers, tuning_block, one_rank, tuned_configs, int32_gather, cpu_arange]
-    cases += [returned_view, baked_choices]
+    cases += [returned_view, baked_choices, stock_candidate]
     cases += [] if is_before("torch", "2.12") else [streams, cpp_wrapper]
     json.dump({case.__name__: case() for case in cases}, sys.stdout)

@@ -41,6 +41,8 @@ H100 = SimpleNamespace(
     warp_size=32,
     total_memory=80 << 30,
     L2_cache_size=50 << 20,
+    memory_clock_rate=2_619_000,
+    memory_bus_width=5120,
     gcnArchName="",
 )
 A100 = SimpleNamespace(
