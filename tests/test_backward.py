@@ -15,6 +15,7 @@ from support.harness import (
     plugged,
     rand,
 )
+from support.pass_checks import checked_passes
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
@@ -236,3 +237,13 @@ def test_a_saved_column_of_a_table_whose_width_changes():
     for width in (8, 16):
         run = compare(compiled, fn, (rand(width, 3), picks(3, 9), picks(3, 9)), grad=True, slack=9)
         assert run.templates or width == 16
+
+
+def test_a_saved_slice_keeps_the_order_of_its_axes():
+    def fn(x, index):
+        table = x[:, :, 2:]
+        return table.index_add(0, index, table.sin() * table[index])
+
+    with checked_passes():
+        args = rand(1, 10, 3).transpose(1, 2), picks(1, 1)
+        check(fn, *args, runs="atomic_rows", grad=True, dynamic=True, slack=4)

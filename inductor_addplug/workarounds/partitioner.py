@@ -18,7 +18,7 @@ from ..graph.nodes import (
     value,
     viewed,
 )
-from ..graph.shapes import is_one, numel_hint, size_hint
+from ..graph.shapes import is_one, memory_order, numel_hint, size_hint
 from . import faults
 
 aten = torch.ops.aten
@@ -30,15 +30,23 @@ def save_with_true_strides(scatters: Sequence[Node]) -> None:
     wrong = [n for n in fused_operands(scatters) if _has_false_strides(n) and not is_alias(n)]
     for node in dict.fromkeys([*wrong, *filter(_would_get_fixed_strides, tables)]):
         if is_read_by_backward(node):
-            # A clone with the strides of its source would be dropped.
-            how = {} if node in wrong else {"memory_format": torch.contiguous_format}
-            dense = call(node.next, node, aten.clone.default, node, **how)
-            dense.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-            for user in [user for user in node.users if user is not dense]:
-                if not _shows_layout(user):
-                    user.replace_input_with(node, dense)
+            users = [user for user in node.users if not _shows_layout(user)]
+            dense = _saved_copy(node)
+            for user in users:
+                user.replace_input_with(node, dense)
             for view in aliases(dense)[1:]:
                 evaluate(view)
+
+
+def _saved_copy(node: Node) -> Node:
+    """It is dense, and keeps the order of the axes, which all later results follow."""
+    place, shape = node.next, value(node).shape
+    # A clone that changes no stride is dropped, so axes of size one go last.
+    order = sorted(memory_order(value(node)), key=lambda axis: is_one(shape[axis]))
+    turned = call(place, node, aten.permute.default, node, order)
+    copy = call(place, node, aten.clone.default, turned, memory_format=torch.contiguous_format)
+    copy.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return call(place, node, aten.permute.default, copy, [*map(order.index, range(len(order)))])
 
 
 def save_before_overwriting(graph: Graph) -> None:
