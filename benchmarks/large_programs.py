@@ -16,6 +16,16 @@ _AFTER = (
     *("{r}", "{r}", "{r}.relu()", "{r}.to(torch.bfloat16)", "{r}.sum(-1)", "{r}.sum(0)"),
     *("{r}.transpose(0, -1).contiguous()", "{r}.transpose(0, -1).contiguous().half()"),
 )
+# Stock can take minutes over a row with millions of entries, and all other programs would wait.
+_MOST_ON_A_ROW = 2**17
+
+
+def _relieved(index: Tensor, rows: int) -> Tensor:
+    """`index`, with as many entries spread evenly as it takes to relieve its busiest row."""
+    kept = _MOST_ON_A_ROW / index.bincount().max()
+    return index.where(torch.rand(len(index)) < kept, torch.randint_like(index, rows))
+
+
 # How `entries` indices are spread over `rows`.
 _PATTERNS: dict[str, Callable[[int, int], Tensor]] = {
     "even": lambda rows, entries: torch.randint(rows, (entries,)),
@@ -51,6 +61,7 @@ class Program:
         is_scatter = "index" in self.expression
         table = torch.empty(sizes.rows if is_scatter else 2, *shape[1:] * is_scatter, dtype=dtype)
         index, source = (_PATTERNS[name](sizes.rows, shape[0]) for name in (self.pattern, "even"))
+        index = _relieved(index, sizes.rows)
         return *(tensor.random_(-1, 2) for tensor in (x, y, table)), index, source
 
 
@@ -113,4 +124,5 @@ def _sizes(choose: random.Random, rank: int, most_elements: int) -> Sizes:
     long = choose.choice([long, 2 ** (long.bit_length() - 1)])
     shape.insert(choose.choice([0, choose.randrange(rank)]), long)
     most_rows = max(most_elements // math.prod(shape[1:]), 2)
-    return Sizes(tuple(shape), max(int(most_rows ** choose.random()), 2))
+    least_rows = 2 + 2 * shape[0] // _MOST_ON_A_ROW
+    return Sizes(tuple(shape), max(int(most_rows ** choose.random()), least_rows))

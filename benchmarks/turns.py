@@ -23,7 +23,8 @@ class Turns:
     def __init__(self, folder: Path) -> None:
         self._lock, self._state = os.open(folder / "gpu", os.O_CREAT), fcntl.LOCK_UN
         self._host = folder / "host"
-        # Coordinate descent compiles in the middle of a call.
+        # A kernel for new sizes, and coordinate descent, compile in the middle of a call.
+        CachingAutotuner.precompile = self._aside()(CachingAutotuner.precompile)
         CachingAutotuner._precompile_config = self._aside()(CachingAutotuner._precompile_config)
         benchmarker.benchmark_gpu = self._tuning_milliseconds
 
