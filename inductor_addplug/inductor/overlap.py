@@ -2,7 +2,28 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+
+class _Statement(NamedTuple):
+    text: str
+    names: set[str]  # all that it reads or sets
+    targets: list[str]
+    load: str | None  # the text of its innermost load
+
+
+def _statements(code: str) -> Iterator[_Statement]:
+    for statement in ast.parse(code).body:
+        nodes = list(ast.walk(statement))
+        names = [node for node in nodes if isinstance(node, ast.Name)]
+        calls = (ast.unparse(node) for node in nodes if isinstance(node, ast.Call))
+        yield _Statement(
+            ast.unparse(statement),
+            {name.id for name in names},
+            [name.id for name in names if isinstance(name.ctx, ast.Store)],
+            min((call for call in calls if call.startswith("tl.load(")), key=len, default=None),
+        )
 
 
 def split_invariants(code: str, changing: Iterable[str]) -> tuple[str, str]:
@@ -11,28 +32,20 @@ def split_invariants(code: str, changing: Iterable[str]) -> tuple[str, str]:
     Triton moves arithmetic out of a loop by itself, but no load past a barrier.
     """
     changing, invariant, repeated = set(changing), [], []
-    for statement in ast.parse(code).body:
-        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
-        if any(name.id in changing for name in names):
-            changing.update(name.id for name in names if isinstance(name.ctx, ast.Store))
-            repeated.append(ast.unparse(statement))
+    for text, names, targets, _ in _statements(code):
+        if names & changing:
+            changing.update(targets)
+            repeated.append(text)
         else:
-            invariant.append(ast.unparse(statement))
+            invariant.append(text)
     return "\n".join(invariant), "\n".join(repeated)
 
 
 def split_first_loads(code: str) -> tuple[str, str]:
     """What issues the loads that wait for no other load, and what computes all else from those."""
     first, rest, waiting = [], [], set[str]()
-    for statement in ast.parse(code).body:
-        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
-        targets, text = (
-            [n.id for n in names if isinstance(n.ctx, ast.Store)],
-            ast.unparse(statement),
-        )
-        loads = (ast.unparse(node) for node in ast.walk(statement) if isinstance(node, ast.Call))
-        load = min((call for call in loads if call.startswith("tl.load(")), key=len, default=None)
-        waits = any(name.id in waiting for name in names)
+    for text, names, targets, load in _statements(code):
+        waits = names & waiting
         if not waits and load:  # Even a cast would wait for it, so that goes to the rest.
             first.append(f"{targets[0]}_ahead = {load}")
             text = text.replace(load, f"{targets[0]}_ahead")
@@ -52,15 +65,10 @@ def overlap_loads(code: str) -> list[str]:
     """
     ready: dict[str, int] = {}
     levels: dict[int, list[str]] = defaultdict(list)
-    for statement in ast.parse(code).body:
-        names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
-        level, text = (
-            max((ready.get(name.id, 0) for name in names), default=0),
-            ast.unparse(statement),
-        )
+    for text, names, targets, load in _statements(code):
+        level = max((ready.get(name, 0) for name in names), default=0)
         levels[level].append(text)
-        targets = (name.id for name in names if isinstance(name.ctx, ast.Store))
-        ready |= dict.fromkeys(targets, level + ("tl.load(" in text))
+        ready |= dict.fromkeys(targets, level + bool(load))
     lines = []
     for _, texts in sorted(levels.items()):
         lines += [*texts, *["tl.debug_barrier()"] * any("tl.load(" in text for text in texts)]
