@@ -46,3 +46,5 @@ INTERPRETER = Fault("triton")
 # These take one line, in `scatter/tiling.py` and in `came_from` in `graph/nodes.py`.
 SCAN_SHORTER_THAN_A_VECTOR = Fault("triton", "3.7")
 COPIED_ORIGINAL_ATEN = Fault("torch", "2.16")
+# `ops.fetch_add` avoids this one itself, since it must be right under other backends too.
+UNMASKED_LONE_STORE = Fault("torch")

@@ -34,6 +34,7 @@ INTERPRETED = {
     "MASKED_STORE_CACHE": ["masked_store_cache"],
     "MASKED_BOOL_SCALAR": ["masked_bool_scalar"],
     "UNMASKED_EMPTY_REDUCTION": ["unmasked_empty_reduction"],
+    "UNMASKED_LONE_STORE": ["unmasked_lone_store"],
     "STALE_ALPHA": ["stale_alpha", "stale_derived_alpha", "dropped_alpha"],
     "BOOL_ALPHA": ["bool_alpha"],
     "CONSTANT_CUMSUM": ["constant_cumsum", "scalar_constant_cumsum"],
@@ -84,6 +85,12 @@ def interpreter_skips_assertions():
 def masked_store_cache():
     """A pad loses its fill value when it is fused with the kernel that computes its input."""
     return _differs(lambda x: F.pad(x.sum(1)[:-1], (0, 1), value=5), torch.ones(4, 64))
+
+
+def unmasked_lone_store():
+    """Lanes past the last entry also store, if the target has a single element."""
+    args = torch.zeros(1), torch.zeros(73, dtype=torch.int64), torch.ones(73)
+    return _differs(lambda target, index, values: target.index_put((index,), values + 1), *args)
 
 
 def masked_bool_scalar():
