@@ -112,6 +112,8 @@ def _judge(got, eager, exact, dtype, label):
     """Eager's own error shows how far the program magnifies its roundings."""
     allowed = 0.0
     if got.is_floating_point():
+        rounded = exact.to(got.dtype)  # A result too large for its dtype is rightly infinite.
+        exact = torch.where(rounded.isinf() & got.isinf(), rounded, exact)
         got, eager, exact = got.double(), eager.double(), exact.double()
         tolerance = TOLERANCE.get(getattr(torch, dtype), TOLERANCE[torch.float32])
         allowed = 2 * tolerance * max(_largest(exact), 1) + 4 * _largest(eager - exact)
