@@ -12,6 +12,7 @@ from support.harness import (
     compare,
     generated_code,
     picks,
+    pinned,
     plugged,
     rand,
 )
@@ -79,6 +80,22 @@ def test_a_users_own_argmax_finds_its_winners():
         )
         == 5
     )
+
+
+@pytest.mark.parametrize("update", ["index_add", "index_put"])
+def test_a_twin_of_a_compared_value_may_be_updated_in_place(update):
+    """The partitioner merges the twins after one of them has been stored for backward."""
+
+    def fn(x, index):
+        table, twin = x.clamp(-3, 3), x.clamp(-3, 3)
+        spread = index[:, None].expand(-1, 9)
+        tops = torch.zeros_like(x).scatter_reduce(0, spread, table[index], "amax")
+        if update == "index_add":
+            return twin.index_add(0, index, tops[index]) * 2
+        return twin.index_put((index[:1],), tops[:1] + 1) * 2
+
+    options = pinned("Atomics")
+    check(fn, rand(5, 9), picks(5, 17), runs="atomic_rows", grad=True, slack=4, options=options)
 
 
 def test_exact_messages_of_a_maximum_are_not_stored():

@@ -18,7 +18,17 @@ from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..graph.building import call
-from ..graph.nodes import GATHERS, arguments, fuses, is_alias, reached, uniform_value, value
+from ..graph.nodes import (
+    GATHERS,
+    arguments,
+    fuses,
+    is_alias,
+    reached,
+    readers,
+    uniform_value,
+    value,
+    viewed,
+)
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -33,8 +43,10 @@ materialize = torch.ops.addplug.materialize.default
 
 @lowering.register_lowering(materialize, type_promotion_kind=None)
 def _lower_materialize(x: Any) -> Any:
+    """The graph takes the result for a new tensor, so nobody else may hold its memory."""
     x.realize()
-    return lowering.clone(x) if x.get_name() in V.graph.graph_inputs else x
+    is_only_reader = readers(viewed(V.current_node.args[0])) == [V.current_node]
+    return x if is_only_reader and x.get_name() not in V.graph.graph_inputs else lowering.clone(x)
 
 
 def store_compared_operands(sites: Iterable[Node]) -> None:
