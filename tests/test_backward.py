@@ -82,6 +82,20 @@ def test_a_users_own_argmax_finds_its_winners():
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_computed_base_shares_the_gradient_with_a_message_that_equals_it(dtype):
+    def fn(x, base, index):
+        return (base * 0.37).index_reduce(0, index, (x * 0.37)[index], "amin")
+
+    x = picks(9, 17 * 9).view(17, 9).to(dtype)
+    args = x, x.clone(), torch.arange(16, device=DEVICE)
+    with generated_code() as modules:
+        got = gradients(plugged(fn, options=pinned("Atomics")), *args)
+    assert "atomic_rows" in Run([], modules[0]).templates
+    for ours, eager in zip(got, gradients(fn, *args), strict=True):
+        assert_matches(ours, eager, slack=8)
+
+
 @pytest.mark.parametrize("update", ["index_add", "index_put"])
 def test_a_twin_of_a_compared_value_may_be_updated_in_place(update):
     """The partitioner merges the twins after one of them has been stored for backward."""

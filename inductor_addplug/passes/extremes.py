@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch._functorch.partitioners import must_recompute
-from torch._inductor import lowering
-from torch._inductor.virtualized import V
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V, ops
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -44,9 +44,23 @@ materialize = torch.ops.addplug.materialize.default
 @lowering.register_lowering(materialize, type_promotion_kind=None)
 def _lower_materialize(x: Any) -> Any:
     """The graph takes the result for a new tensor, so nobody else may hold its memory."""
-    x.realize()
     is_only_reader = readers(viewed(V.current_node.args[0])) == [V.current_node]
+    storage = x.data.unwrap_view() if isinstance(x.data, ir.BaseView) else x.data
+    may_fuse = isinstance(getattr(storage, "data", storage), ir.Loops | ir.ComputedBuffer)
+    if may_fuse and x.get_dtype().itemsize < torch.float32.itemsize:
+        x, is_only_reader = _rounded(x), True
+    x.realize()
     return x if is_only_reader and x.get_name() not in V.graph.graph_inputs else lowering.clone(x)
+
+
+def _rounded(x: Any) -> Any:
+    """A reader that is fused with the store would otherwise get the value in full precision."""
+    dtype = x.get_dtype()
+
+    def round_once(number: Any) -> Any:
+        return ops.to_dtype(ops.to_dtype(number, dtype, use_compute_types=False), dtype)
+
+    return lowering.make_pointwise(round_once)(x)
 
 
 def store_compared_operands(sites: Iterable[Node]) -> None:
