@@ -267,8 +267,7 @@ def test_on_an_unsupported_torch_the_variable_warns_and_changes_nothing(monkeypa
 def test_the_demo():
     done = python("-m", "inductor_addplug", TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr
-    expected = "stock Inductor" if DEVICE == "cuda" else "interpreter"
-    assert all(
-        word in done.stdout
-        for word in ("sorted_segments", "column_walk", "flat_tiles", "(ok)", expected)
-    )
+    # On a GPU its columns are long enough to be cut up.
+    own = ("lookback", "stock Inductor") if DEVICE == "cuda" else ("column_walk", "interpreter")
+    for word in ("sorted_segments", "flat_tiles", "(ok)", *own):
+        assert word in done.stdout
