@@ -69,8 +69,7 @@ def plan_backward(graph: Graph, settings: Settings) -> None:
 
 def claim_early(graph: Graph, settings: Settings) -> None:
     settings = with_torch_modes(settings)
-    copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    view_the_inputs(graph, [copy for copy in copies if _is_ours(device_of(copy), settings)])
+    view_the_inputs(graph, lambda node: _is_ours(device_of(node), settings))
     npu_backend.claim(graph, settings)
     # They go one by one, because only the later hook may reorder the graph to group them.
     for node, gpu in _on_gpus("scan", endangered_cumsums(graph), settings).items():

@@ -126,6 +126,18 @@ def test_a_returned_view_of_an_updated_input_at_dynamic_sizes(part, grad):
         assert_matches(view, exact)
 
 
+def test_a_returned_view_of_an_input_whose_update_needs_a_gradient():
+    def fn(table, index, rows):
+        return table.index_add_(1, index, rows).add_(table.flip(1))[: len(table) // 4]
+
+    table, index, rows = rand(8, 16).t(), picks(8, 30), rand(16, 30).requires_grad_()
+    want = fn(table.double(), index, rows.double())
+    got = plugged(fn, dynamic=True)(table, index, rows)
+    assert got.data_ptr() == table.data_ptr()
+    assert_matches(got, want, slack=4)
+    assert_matches(*(torch.autograd.grad(view.sum(), rows)[0] for view in (got, want)))
+
+
 def touch(pool, cell, amount):
     flat = pool.view(-1)
     seen = flat.index_add_(0, cell, amount)[cell]

@@ -5,8 +5,10 @@ strides and offset of the graph's output. But that output views the new value, w
 otherwise in memory. Stock is right only where it happens to compute that value in place.
 """
 
+from collections.abc import Callable, Iterator
+
 import torch
-from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTOutput
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import Graph, Node
 
@@ -16,20 +18,23 @@ from ..graph.shapes import same_sizes
 from . import faults
 
 
-def outputs_that_view_inputs() -> list[PlainAOTOutput]:
-    """The graph's code does not show this, so it is part of the cache key."""
+def outputs_that_view_inputs() -> dict[PlainAOTOutput, int]:
+    """Each has its input's number. The graph's code does not show this, so the cache key does."""
     context = torch._guards.TracingContext.try_get()
     infos = context.fw_metadata.output_info if context and context.fw_metadata else ()
-    kinds = (info.output_type for info in infos)
-    return [PlainAOTOutput(i) for i, kind in enumerate(kinds) if kind is OutputType.alias_of_input]
+    return {
+        PlainAOTOutput(number): info.base_idx
+        for number, info in enumerate(infos)
+        if info.output_type is OutputType.alias_of_input
+    }
 
 
-def view_the_inputs(graph: Graph, write_backs: list[Node]) -> None:
-    """Takes each such view anew, from the input into which one of `write_backs` copies."""
+def view_the_inputs(graph: Graph, is_ours: Callable[[Node], bool]) -> None:
+    """Takes each such view anew from its input, if that is on a device of ours."""
     if not faults.RETURNED_VIEWS.is_present:
         return
     output, views = graph.output_node(), outputs_that_view_inputs()
-    inputs = {copy.args[1]: copy.args[0] for copy in write_backs if _moves(copy)}
+    inputs = {new: old for old, new in _updates(graph) if is_ours(old) and _moves(old, new)}
 
     def retaken(node: Node) -> Node | None:
         if node in inputs or not is_alias(node):
@@ -46,6 +51,16 @@ def view_the_inputs(graph: Graph, write_backs: list[Node]) -> None:
             erase_unused({old})
 
 
-def _moves(copy: Node) -> bool:
-    old, new = ((*t.stride(), t.storage_offset()) for t in map(value, copy.args[:2]))
-    return not same_sizes(old, new)
+def _updates(graph: Graph) -> Iterator[tuple[Node, Node]]:
+    """Inputs with their new values. One that needs a gradient is written back after the call."""
+    for copy in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        yield copy.args[:2]
+    inputs = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
+    output = graph.output_node()
+    for new, description in zip(output.args[0], output.meta.get("desc", ()), strict=False):
+        if isinstance(description, InputMutationAOTOutput) and description.mutated_input in inputs:
+            yield inputs[description.mutated_input], new
+
+
+def _moves(old: Node, new: Node) -> bool:
+    return not same_sizes(*((*t.stride(), t.storage_offset()) for t in (value(old), value(new))))
