@@ -16,7 +16,7 @@ _STREAMING_TILES = (8 * LINE_BYTES, 1), (4 * LINE_BYTES, 1), (4 * LINE_BYTES, 2)
 MOST_COLUMNS = 16 * WARP
 # Those for SDDMM, as the bytes of a row, the rows of a thread and the warps. With few threads to
 # a row, its sum takes few shuffles.
-_SDDMM_TILES = (LINE_BYTES, 2, 4), (LINE_BYTES // 2, 1, 4), (LINE_BYTES, 4, 2)
+_SDDMM_TILES = (LINE_BYTES, 2, 4), (LINE_BYTES, 4, 2)
 _SDDMM_HEAD_BYTES = range(SECTOR_BYTES, 8 * LINE_BYTES + 1)
 # Those for atomics, as the cells and the warps. One warp merges its runs with no barrier.
 _ATOMIC_TILE, _ONE_WARP_ATOMIC_TILE = (1024, 4), (512, 1)

@@ -13,7 +13,7 @@ _FEWEST_LANES = 16  # A round trip's sums across lanes shrink the states by this
 
 def walk_tiles(problem: ScanProblem, slots: int, gpu: Gpu, settings: Settings) -> list[Config]:
     # More states in a thread share their loads and sums, and fewer give more threads.
-    tiles = [{"LANES": each * 2 * WARP // ceil_pow2(slots), "num_warps": 2} for each in (2, 1, 4)]
+    tiles = [{"LANES": each * 2 * WARP // ceil_pow2(slots), "num_warps": 2} for each in (2, 4)]
     return _if_gainful(tiles, problem, slots, gpu, settings)
 
 
