@@ -44,7 +44,8 @@ materialize = torch.ops.addplug.materialize.default
 @lowering.register_lowering(materialize, type_promotion_kind=None)
 def _lower_materialize(x: Any) -> Any:
     """The graph takes the result for a new tensor, so nobody else may hold its memory."""
-    is_only_reader = readers(viewed(V.current_node.args[0])) == [V.current_node]
+    node = V.current_node
+    is_only_reader = readers(viewed(node.args[0])) == [node]
     storage = x.data.unwrap_view() if isinstance(x.data, ir.BaseView) else x.data
     may_fuse = isinstance(getattr(storage, "data", storage), ir.Loops | ir.ComputedBuffer)
     if may_fuse and x.get_dtype().itemsize < torch.float32.itemsize:
