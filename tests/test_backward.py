@@ -49,6 +49,14 @@ def gradients(fn, *args):
     return torch.autograd.grad(fn(*leaves).float().sum(), wanted)
 
 
+def assert_finds_the_winners(fn, *args, **kwargs):
+    with generated_code() as modules:
+        got = gradients(plugged(fn, **kwargs), *args)
+    assert "atomic_rows" in Run([], modules[0]).templates
+    for ours, eager in zip(got, gradients(fn, *args), strict=True):
+        assert_matches(ours, eager, slack=8)
+
+
 @pytest.mark.parametrize(
     ("fn", "dtype"),
     [
@@ -61,11 +69,7 @@ def gradients(fn, *args):
 )
 def test_the_gradient_of_an_extreme_finds_its_winners(fn, dtype):
     args = rand(9, 4, dtype=dtype), rand(20, 1, dtype=dtype), picks(9, 20), picks(8, 20)
-    with generated_code() as modules:
-        got = gradients(plugged(fn), *args)
-    assert "atomic_rows" in Run([], modules[0]).templates
-    for ours, eager in zip(got, gradients(fn, *args), strict=True):
-        assert_matches(ours, eager, slack=8)
+    assert_finds_the_winners(fn, *args)
 
 
 def test_a_users_own_argmax_finds_its_winners():
@@ -89,11 +93,7 @@ def test_a_computed_base_shares_the_gradient_with_a_message_that_equals_it(dtype
 
     x = picks(9, 17 * 9).view(17, 9).to(dtype)
     args = x, x.clone(), torch.arange(16, device=DEVICE)
-    with generated_code() as modules:
-        got = gradients(plugged(fn, options=pinned("Atomics")), *args)
-    assert "atomic_rows" in Run([], modules[0]).templates
-    for ours, eager in zip(got, gradients(fn, *args), strict=True):
-        assert_matches(ours, eager, slack=8)
+    assert_finds_the_winners(fn, *args, options=pinned("Atomics"))
 
 
 @pytest.mark.parametrize("update", ["index_add", "index_put"])
