@@ -9,9 +9,8 @@ from ..report import Refusal
 from ..settings import Settings
 from .problem import AddProblem, OperandLayout
 
-# The candidates for operands that differ in layout, as cells, columns and warps.
-_TRANSPOSING_TILES = (4096, 64, 8), (2048, 32, 4), (8192, 64, 8)
-_NARROWEST_TRANSPOSING_TILE = min(columns for _, columns, _ in _TRANSPOSING_TILES)
+_TRANSPOSING_TILE = 4096, 64, 8  # for operands that differ in layout: cells, columns and warps
+_THINNEST_PLANE = 32  # A thinner one would leave most of that tile unused.
 
 
 @dataclass(frozen=True)
@@ -57,12 +56,12 @@ def plan_add(problem: AddProblem, gpu: Gpu, settings: Settings) -> AddPlan | Ref
             "flat_tiles", "its operands share a layout", candidates(configs, tune), long_rows
         )
 
-    usual = (one_round, True, 4), (2 * one_round, True, 4)
+    usual = one_round, True, 4
     if (axis := _transposed_axis(problem)) is not None:
-        is_thin = min(problem.extents[axis], width) < _NARROWEST_TRANSPOSING_TILE
+        is_thin = min(problem.extents[axis], width) < _THINNEST_PLANE
         if is_thin and not settings.takes_all:
             return Refusal("its operands differ in layout, in planes too thin to fill a tile")
-        configs = tiles(*_TRANSPOSING_TILES, rows=problem.extents[axis])
+        configs = tiles(_TRANSPOSING_TILE, rows=problem.extents[axis])
         # Finishing the shorter side first keeps both operands' DRAM pages together.
         down_first = problem.extents[axis] < width
         return AddPlan(
@@ -71,9 +70,9 @@ def plan_add(problem: AddProblem, gpu: Gpu, settings: Settings) -> AddPlan | Ref
             configs,
             transposed_axis=axis,
             down_first=down_first,
-            fewest_rows=min(problem.extents[axis], _NARROWEST_TRANSPOSING_TILE),
-            fewest_columns=min(width, _NARROWEST_TRANSPOSING_TILE),
-            otherwise=flat(*usual),
+            fewest_rows=min(problem.extents[axis], _THINNEST_PLANE),
+            fewest_columns=min(width, _THINNEST_PLANE),
+            otherwise=flat(usual),
         )
 
     has_rows = len(problem.extents) > 1
@@ -86,7 +85,6 @@ def plan_add(problem: AddProblem, gpu: Gpu, settings: Settings) -> AddPlan | Ref
         configs = tiles(
             (2 * one_round, min(even, one_round), 4),
             (one_round, one_round, 4),
-            (2 * one_round, 2 * one_round, 4),
             rows=elements // width,
         )
         reason = "its rows lie apart" if has_gaps else "it broadcasts over rows of varying size"
@@ -97,11 +95,11 @@ def plan_add(problem: AddProblem, gpu: Gpu, settings: Settings) -> AddPlan | Ref
             configs,
             fewest_columns=widest // 2,
             most_columns=widest if widest * min(sizes) < LINE_BYTES else None,
-            otherwise=flat(*usual),
+            otherwise=flat(usual),
         )
     if has_gaps:  # Misaligned loads are narrow, so a thread needs many in flight.
         return flat((2 * one_round, True, 2), (one_round, True, 1), (one_round // 2, False, 4))
-    return flat(*usual, long_rows=long_rows)
+    return flat(usual, long_rows=long_rows)
 
 
 def _transposed_axis(problem: AddProblem) -> int | None:

@@ -9,7 +9,7 @@ import torch
 _EVICTOR_BYTES = 2**28  # This is several times any L2 cache.
 _CYCLES_A_MILLISECOND = 2_000_000
 _GOOD_SHARE = 0.85  # of the rated bandwidth, of which a plain copy reaches about 0.9
-_EMPTY_MICROSECONDS = 6  # The events show about this much for a kernel that does nothing.
+_SLACK_MICROSECONDS = 10  # The events show about half of this for a kernel that does nothing.
 
 
 def is_near_bandwidth(microseconds: float, moved_bytes: float) -> bool:
@@ -17,7 +17,7 @@ def is_near_bandwidth(microseconds: float, moved_bytes: float) -> bool:
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
     # The clock is in kHz and the bus in bits, and memory moves data twice in each cycle.
     rated = 2 * card.memory_clock_rate / 1e3 * card.memory_bus_width / 8  # bytes a microsecond
-    return bool(microseconds <= _EMPTY_MICROSECONDS + moved_bytes / (_GOOD_SHARE * rated))
+    return bool(microseconds <= _SLACK_MICROSECONDS + moved_bytes / (_GOOD_SHARE * rated))
 
 
 def device_microseconds(call: Callable[[], Any], runs: int = 9, lead_ms: float = 1.5) -> float:

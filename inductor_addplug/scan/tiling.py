@@ -18,13 +18,12 @@ _NARROW_DEPTH = 4  # Where a row fills no sector, a deeper strip would scatter a
 _LONG_COLUMN = 256  # The narrow lanes of one `outer` then fill a tile.
 HEAVIEST = 2**10  # No tile shrinks further for more bytes loaded.
 
-# The candidates for long rows, as elements, steps, warps and stages.
-_LONG_ROW_TILES = (2048, 2048, 4, 1), (4096, 4096, 4, 1)
-# Those for columns, as the bytes of a tile's row, warps and stages. Each set was the best on an
-# H200 for its supply of lanes.
+_LONG_ROW_TILE = 2048, 2048, 4, 1  # as elements, steps, warps and stages
+# The candidates for columns, as the bytes of a tile's row, warps and stages. Each set was the
+# best on an H200 for its supply of lanes.
 _SPLIT_TILES = (128, 8, 1), (64, 4, 1)
-_FEW_LANES_TILES = (64, 4, 4), (128, 4, 4), (64, 8, 1)
-_SOME_LANES_TILES = (128, 4, 4), (128, 8, 3), (64, 4, 4)
+_FEW_LANES_TILES = (64, 4, 4), (64, 8, 1)
+_SOME_LANES_TILES = (128, 4, 4), (64, 4, 4)
 _MANY_LANES_TILES = (512, 1, 1), (128, 4, 1)
 
 
@@ -55,12 +54,12 @@ def row_tiling(problem: ScanProblem, gpu: Gpu, is_split: bool, tune: bool) -> Ti
         # Tiles so large would not fill the card.
         is_small = problem.fixed_length and problem.elements < gpu.sm_count * most
         size = most // 4 if is_small else most
-        shapes = (size, 4), (size // 2, 4), (size // 2, 2)
+        shapes = (size, 4), (size // 2, 4)
         share = _thread_elements(problem, loaded)
         fitting = [(cells, warps) for cells, warps in shapes if cells <= share * warps * WARP]
         return [
             _looking_back(problem, together, warps) | {"STEPS": max(cells // together, vector)}
-            for cells, warps in fitting or shapes[1:2]
+            for cells, warps in fitting or shapes[1:]
         ]
 
     def tile(elements: int, steps: int, warps: int, stages: int, loaded: int) -> Config:
@@ -71,12 +70,11 @@ def row_tiling(problem: ScanProblem, gpu: Gpu, is_split: bool, tune: bool) -> Ti
         stages = _stages(stages, lanes * steps * loaded, -(-problem.length // steps), gpu)
         return {"LANES": lanes, "STEPS": steps, "STAGES": stages, "num_warps": warps}
 
-    exact = max(problem.length & -problem.length, WARP)  # It leaves no slot of a tile unused.
-    short = (512 * vector, whole, 4, 1), (256 * vector, whole, 4, 1), (_SHORT_ROW, exact, 4, 1)
+    short = (512 * vector, whole, 4, 1), (256 * vector, whole, 4, 1)
 
     def walking(loaded: int) -> list[Config]:
         return [
-            tile(*shape, loaded) for shape in (short if whole <= _SHORT_ROW else _LONG_ROW_TILES)
+            tile(*shape, loaded) for shape in (short if whole <= _SHORT_ROW else [_LONG_ROW_TILE])
         ]
 
     tiles = split if is_split else walking

@@ -20,11 +20,10 @@ def walk_tiles(problem: ScanProblem, slots: int, gpu: Gpu, settings: Settings) -
 def round_trip_tiles(
     problem: ScanProblem, slots: int, gpu: Gpu, settings: Settings
 ) -> list[Config]:
-    """All have the same lanes, since those decide the sizes of the partial sums."""
+    """One at most, since it takes seconds to compile. Each thread holds four states."""
     lanes = max(_FEWEST_LANES, 4 * WARP // ceil_pow2(slots))
-    warps = (lanes * ceil_pow2(slots) // (each * WARP) for each in (4, 2))
-    tiles = [{"LANES": lanes, "num_warps": count} for count in warps if count <= 8]
-    return _if_gainful(tiles, problem, slots, gpu, settings)
+    tile = {"LANES": lanes, "num_warps": lanes * ceil_pow2(slots) // (4 * WARP)}
+    return _if_gainful([tile], problem, slots, gpu, settings)
 
 
 def _if_gainful(
