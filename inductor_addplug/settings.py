@@ -22,7 +22,8 @@ class Settings:
     # Tests and the calibration pin a scatter's strategy, by its class, wherever that can serve.
     strategy: str | None = None
     launcher: str = "python"  # or "cpp_wrapper" or "cuda_graphs"; see `with_launcher`
-    # These two follow torch's own switches. See `with_torch_modes`.
+    # These follow torch's own switches. See `with_torch_modes`.
+    stock_checks_indices: bool = True
     deterministic: bool = False
     batch_invariant: bool = False
 
@@ -107,4 +108,9 @@ def with_torch_modes(settings: Settings) -> Settings:
 
     batch_invariant = bool(getattr(config, "batch_invariant", False))  # Older releases lack it.
     switches = torch.are_deterministic_algorithms_enabled(), config.deterministic, batch_invariant
-    return replace(settings, deterministic=any(switches), batch_invariant=batch_invariant)
+    return replace(
+        settings,
+        stock_checks_indices=config.assert_indirect_indexing,
+        deterministic=any(switches),
+        batch_invariant=batch_invariant,
+    )

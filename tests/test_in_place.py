@@ -178,3 +178,40 @@ def test_what_surrounds_an_update_through_a_reshape(name):
 
 def test_a_sum_that_cannot_be_in_place_is_copied_into_the_reshape(deterministic):
     check(touch, rand(8, 5), picks(40, 300), rand(300), runs="sorted_segments", slack=4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "template"), [(torch.float32, "atomic_rows"), (torch.bfloat16, "single_launch")]
+)
+def test_a_copy_of_the_first_rows_does_not_cost_a_copy_of_the_table(dtype, template):
+    def fn(table, index, rows):
+        return table.index_add_(0, index, rows)[:2].clone()
+
+    args = rand(30, 8, dtype=dtype), picks(30, 20), rand(20, 8, dtype=dtype)
+    assert len(check(fn, *args, runs=template, options={}).kernels) == 2
+    given = copies(args)
+    assert plugged(fn, options={})(*given).data_ptr() != given[0].data_ptr()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda table: [table[:2]],
+        lambda table: [table[3:5].clone()],
+        lambda table: [(copy := table.clone())[:3], copy[2:5]],
+    ],
+    ids=["a view", "later rows", "views of one copy"],
+)
+def test_returned_parts_of_an_updated_table_share_memory_as_in_eager(parts, dynamic):
+    def fn(table, index, rows):
+        return parts(table.index_add_(0, index, rows))
+
+    def seen(run, args):
+        results = run(*args)
+        results[0].add_(100)
+        return [args[0], *results]
+
+    args = rand(30, 8), picks(30, 20), rand(20, 8)
+    got = seen(plugged(fn, dynamic=dynamic), copies(args))
+    torch.testing.assert_close(got, seen(fn, copies(args)))

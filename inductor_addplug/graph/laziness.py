@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch.fx import Node
 
-from .nodes import GATHERS, fuses, in_backward, is_alias, reached, uniform_value, value
+from .nodes import GATHERS, ancestors, fuses, in_backward, is_alias, reached, uniform_value, value
 from .shapes import numel_hint
 
 _MASKS = (torch.bool, torch.uint8)
@@ -34,6 +34,19 @@ def table_gathers(node: Node) -> list[Node]:
 def stored_operands(node: Node) -> list[Node]:
     """The stored tensors that the node is computed from, and that are as large as it is."""
     return [source for source in _large_sources(node) if source.target not in GATHERS]
+
+
+def is_beside_reduction(node: Node, source: Node) -> bool:
+    """Whether a reduction that need not wait for the node reads a stored operand of its source."""
+
+    def users(one: Node) -> Iterable[Node]:
+        return (user for user in one.users if fuses(user) and _elements(user) == _elements(source))
+
+    return any(
+        torch.Tag.reduction in getattr(user.target, "tags", ()) and node not in ancestors(user)
+        for one in reached(stored_operands(source), users)
+        for user in one.users
+    )
 
 
 def _large_sources(node: Node) -> list[Node]:

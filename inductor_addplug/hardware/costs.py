@@ -44,6 +44,8 @@ class Costs:
     paired_entries: int = 256  # In place, each entry reads the index of every other.
     # Tuning, hoisting and merging of runs pay only from this many entries on.
     large_scatter_entries: int = 2**15
+    tuned_atomic_elements: int = 2**20
+    tuned_segment_elements: int = 2**27  # Its first tile is seldom 5% slower, and slow to compile.
 
     # Scatters by atomics. A replica is a copy of the accumulator, which spreads contention.
     cheap_replica_cells: int = 2**20  # Filling and summing so many costs about one launch.
@@ -58,6 +60,7 @@ class Costs:
     sectors_that_hide_a_launch: int = 6 * 2**20
     entries_that_repay_a_layout: int = 2**20
     entries_per_row_that_repay_padding: int = 32
+    stock_loop_elements: int = 2**17  # With fewer, layouts and a second reading cost nothing.
     few_rows: int = 128  # Up to so many, a tile sums each row's entries before its atomics.
     siblings_in_a_launch: int = 16  # Each adds its own code to the kernel.
 
@@ -90,7 +93,7 @@ class Costs:
     # Scans. A scan is left to stock if it is both small and short.
     small_scan_elements: int = 2**16
     short_scan_length: int = 128
-    tuned_scan_elements: int = 2**20
+    tuned_scan_elements: int = 2**22
     stock_row_length: int = 8192  # Stock scans a row up to this length at full speed.
     # Few lanes are cut into tiles that look back, from these lengths on.
     split_row_words: int = 2**15

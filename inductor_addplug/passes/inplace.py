@@ -8,9 +8,12 @@ from collections.abc import Collection, Iterable
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from ..graph.nodes import reached, readers
+from ..graph.building import call
+from ..graph.nodes import aliases, has_gaps, reached, readers, value
+from ..workarounds.returned_views import outputs_that_view_inputs
 
 aten = torch.ops.aten
 
@@ -30,6 +33,23 @@ def may_overwrite_base(scatter: Node, scatters: Collection[Node]) -> bool:
             return False
         scatter = last
     return True
+
+
+def copy_returned_part(scatter: Node) -> None:
+    """Stock drops the `clone` in `table.index_add_(...)[:n].clone()`, and this puts it back.
+
+    Otherwise the part would outlive the update of the input, and the whole table would be copied.
+    """
+    output = scatter.graph.output_node()
+    write_backs = [user for user in scatter.users if user.target is aten.copy_.default]
+    returned = [alias for alias in aliases(scatter) if output in alias.users]
+    if not write_backs or len(returned) != 1 or outputs_that_view_inputs():
+        return
+    (part,) = returned
+    # Only such a part has the strides and the offset that its copy would have.
+    is_like_copy = not has_gaps(part) and statically_known_true(value(part).storage_offset() == 0)
+    if part is not scatter and is_like_copy and part < write_backs[0]:
+        output.replace_input_with(part, call(part.next, part, aten.clone.default, part))
 
 
 def copies_into(node: Node) -> list[Node]:

@@ -75,6 +75,8 @@ def _refusal(problem: ScanProblem, gpu: Gpu, along_rows: bool) -> Refusal | None
         stock_copes = is_short or problem.lanes >= costs.stock_columns_per_sm * gpu.sm_count
     if stock_copes and not along_rows and problem.inner * problem.itemsize < SECTOR_BYTES:
         return Refusal("its lanes are many, but too narrow to gain from vectors")
+    if problem.is_strided and stock_copes:
+        return Refusal("its operands and its result differ in layout, which stock tiles better")
     if problem.beside_reduction and stock_copes:
         return Refusal("stock runs it in one kernel with a reduction over the same axis")
     return None

@@ -35,21 +35,29 @@ def segments(problem: ScatterProblem, gpu: Gpu, rows: int) -> float:
     """It visits so many rows, while the base is being read and written."""
     row_bytes = problem.width * problem.dtype.itemsize
     fetched = max(row_bytes, SECTOR_BYTES * (1 if problem.rows_contiguous else problem.width))
+    fetched += problem.strided * problem.width * SECTOR_BYTES
     byte = gpu.costs.gathered_byte if problem.gathers else gpu.costs.byte
     # The ordering reads each stored operand out of turn, and so with a request for each entry.
     requests = 1 if problem.is_sorted else max(problem.streams, 1)
     summing = problem.entries * max(requests * gpu.costs.segment_entry, fetched * byte)
-    tile = segment_tiles(problem.width, problem.dtype.itemsize, problem.gathers, tune=False)[0]
+    tile = segment_tiles(problem, problem.dtype.itemsize, tune=False)[0]
     warps = -(-rows // tile["ROWS"]) * -(-problem.width // tile["COLUMNS"]) * tile["num_warps"]
     return max(summing, warps * gpu.costs.segment_warp - 2 * rows * row_bytes * gpu.costs.byte)
 
 
 def atomics(problem: ScatterProblem, gpu: Gpu, replicas: int) -> float:
-    """Each replica of the accumulator is filled and read once. A direct one is only filled."""
+    """Each replica is filled and read once. A direct result is read again by its consumer."""
     costs = gpu.costs
     sector = costs.cached_atomic_sector if stays_cached(problem, gpu) else costs.atomic_sector
-    passes = max(2 * replicas, 1) * problem.cells * accumulator_type(problem.dtype).itemsize
-    return problem.entries * (costs.atomic_entry + problem.sectors * sector) + passes * costs.byte
+    passes = 2 * replicas or int(problem.has_consumer)
+    moved = passes * problem.cells * accumulator_type(problem.dtype).itemsize
+    return problem.entries * (costs.atomic_entry + problem.sectors * sector) + moved * costs.byte
+
+
+def shared_reduction(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> float:
+    """What is saved if a reduction over the messages joins the scatter's kernel."""
+    read = problem.streams * problem.entries * problem.width * problem.dtype.itemsize
+    return problem.beside_reduction * (launch(gpu, settings) + read * gpu.costs.byte)
 
 
 def single_launch(problem: ScatterProblem, gpu: Gpu) -> float:

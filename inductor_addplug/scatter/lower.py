@@ -18,7 +18,7 @@ from ..inductor.buffers import reader, stored
 from ..inductor.launch import freeze_reads
 from ..inductor.retarget import Lowered, retarget
 from ..inductor.sizes import index_type
-from ..passes.inplace import copies_into, may_overwrite_base
+from ..passes.inplace import copies_into, copy_returned_part, may_overwrite_base
 from ..settings import Settings
 from ..sites.scatter import ScatterSite, by_destinations
 from .bag_gradient import gradient_tensors
@@ -52,6 +52,7 @@ from .sort.workspace import Workspace, reserve
 from .strategies import atomic, fetch_add, segmented
 from .strategies.sddmm import claim_sddmms
 from .strategies.single_launch import sum_in_one_launch
+from .strategies.stock_loop import add_in_stock_loop
 from .tables import store_costly_tables
 from .totals import TOTALS
 
@@ -70,6 +71,7 @@ def claim(sites: Sequence[ScatterSite], gpu: Gpu, settings: Settings) -> None:
             plans[site.node] = plan
             if ordering and isinstance(plan, Ordered):
                 orderings[site.node] = ordering
+            copy_returned_part(site.node)
             if not site.in_softmax and may_overwrite_base(site.node, nodes):
                 in_place[site.node] = _plan_in_place(site, plan, gpu, settings)
 
@@ -144,6 +146,8 @@ def _lower(
     match plan:
         case SingleLaunch(in_place=False):
             return sum_in_one_launch(operands, plan)
+        case Atomics(in_stock_loop=True):
+            return add_in_stock_loop(operands, plan)
         case Atomics():
             return atomic.add_atomically([([operands], plan)])[0]
         case PrivateReplicas():
@@ -189,7 +193,8 @@ def _update(site: ScatterSite, gpu: Gpu, tensors: Tensors, plan: InPlace) -> ir.
     """Scatters into the base itself."""
     operands, table = Operands(site, tensors, gpu), tensors.base
     if isinstance(plan, Atomics):
-        return atomic.add_in_place(operands, plan, table)
+        add = add_in_stock_loop if plan.in_stock_loop else atomic.add_in_place
+        return add(operands, plan, table)
     if isinstance(plan, SingleLaunch):
         return sum_in_one_launch(operands, plan, table)
     dtype = index_type([site.row_count, site.entry_count])

@@ -176,8 +176,10 @@ class Operands(Target):
         return self.message_at(self.place(entry), column)
 
     def message_at(self, entry: Place, column: Expr) -> Any:
-        value = self._source(self._iteration_point(entry, column))
-        return ops.to_dtype(value, self.reduction.value_type)
+        return self.message_at_point(self._iteration_point(entry, column))
+
+    def message_at_point(self, point: Sequence[Expr]) -> Any:
+        return ops.to_dtype(self._source(point), self.reduction.value_type)
 
     def message_producer(self) -> Producer:
         return Producer(self.message, [self.entries, self.width], self.reduction.value_type)

@@ -34,6 +34,7 @@ class Atomics:
     tune: bool
     replicas: int = 1
     direct: bool = False  # They go to the result itself, not to an accumulator.
+    in_stock_loop: bool = False  # Stock writes their kernel, in place of our template.
 
 
 @dataclass(frozen=True)
@@ -157,8 +158,9 @@ def plan_in_place(
     may_grow_sparse = is_input and not (problem.fixed_rows and problem.fixed_entries)
     if _adds_directly(problem) and not _order_matters(problem, settings):
         large = _is_large(problem, gpu, settings)
-        tune = large and not settings.deterministic
+        tune = _tunes(problem, costs.tuned_atomic_elements, gpu, settings)
         plan = Atomics("the table is updated in place", large, tune, direct=True)
+        plan = _in_best_loop(problem, plan, gpu, settings)
         # A new tensor is read and written once, and once more to be copied into an input.
         # Half of the first is free, since consumers would have read the table anyway.
         passes = 4 if is_input else 1
@@ -167,6 +169,9 @@ def plan_in_place(
         sorting = isinstance(otherwise, Ordered) * estimates.sort(problem, gpu, settings)
         other = _time(problem, otherwise, gpu, settings) + sorting + saved
         return plan if may_grow_sparse or _time(problem, plan, gpu, settings) < other else None
+    is_paired = _fits_one_launch(problem, problem.entries, costs.paired_entries, settings)
+    if is_input and is_paired and isinstance(otherwise, SingleLaunch):
+        return replace(otherwise, in_place=True)
     is_large_table = settings.as_if_large or problem.cells >= costs.sparse_cells_in_place
     is_sparse = problem.rows >= costs.sparse_rows_per_entry_in_place * problem.entries
     may_be_large = is_large_table or not problem.fixed_rows
@@ -181,12 +186,13 @@ def plan_bags(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Segments
     if is_small and not (settings.takes_all or settings.deterministic):
         return Refusal("it is too small to gain")
     reason = "its offsets order the entries"
-    return Segments(reason, large=True, tune=not settings.deterministic, hoists_apart=True)
+    tune = _tunes(problem, gpu.costs.tuned_segment_elements, gpu, settings)
+    return Segments(reason, large=True, tune=tune, hoists_apart=True)
 
 
 def plan_ranges(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Segments:
     """The entries are read in turn, so nothing is gained by hoisting."""
-    tune = _is_large(problem, gpu, settings) and not settings.deterministic
+    tune = _tunes(problem, gpu.costs.tuned_segment_elements, gpu, settings)
     return Segments("its segments are given", large=False, tune=tune, hoists_apart=False)
 
 
@@ -226,7 +232,7 @@ def _plan_ordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Orde
     else:
         reason = "ordering the entries costs less than atomics"
     large = _is_large(problem, gpu, settings)
-    tune = large and not settings.deterministic
+    tune = _tunes(problem, gpu.costs.tuned_segment_elements, gpu, settings)
     return Segments(reason, large, tune, _hoists_apart(problem, gpu, settings))
 
 
@@ -244,7 +250,10 @@ def _plan_unordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Un
     elif may_use_atomics(problem):
         plans.append(_plan_atomics(problem, gpu, settings))
     most = costs.single_launch_entries
-    if problem.fixed_output and _fits_one_launch(problem, problem.batch_entries, most, settings):
+    # One warp would take all of a hub's strided loads in turn.
+    is_slow = problem.strided and any(getattr(plan, "in_stock_loop", False) for plan in plans)
+    fits = problem.fixed_output and _fits_one_launch(problem, problem.batch_entries, most, settings)
+    if fits and not is_slow:
         plans.append(SingleLaunch("each row has few entries to look through, in one launch"))
     is_direct = any(isinstance(plan, Atomics) and plan.direct for plan in plans)
     if _is_sparse(problem, gpu) and not (is_direct or may_become_private(problem, gpu, settings)):
@@ -274,12 +283,30 @@ def _plan_atomics(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Atom
     may_be_direct = is_apart and (_adds_directly(problem) or _compares_directly(problem))
     is_replicated = large and (not may_be_direct or _repays_replicas(problem, gpu))
     replicas = _replicas(problem, gpu) if is_replicated else 1
-    direct, tune = may_be_direct and replicas == 1, large and not settings.deterministic
+    direct = may_be_direct and replicas == 1
+    tune = _tunes(problem, gpu.costs.tuned_atomic_elements, gpu, settings)
     is_contended = replicas > gpu.costs.replicas_against_hubs
     reason = (
         "few, contended bins" if is_contended else "atomics cost less than ordering the entries"
     )
-    return Atomics(reason, large, tune, replicas, direct)
+    return _in_best_loop(problem, Atomics(reason, large, tune, replicas, direct), gpu, settings)
+
+
+def _in_best_loop(problem: ScatterProblem, plan: Atomics, gpu: Gpu, settings: Settings) -> Atomics:
+    """Our template walks the columns in the output's order, and holds no reduction."""
+    is_plain_sum = problem.combiner == "sum" and problem.include_self
+    is_possible = is_plain_sum and problem.dtype != torch.bool and problem.width > 1
+    is_large = problem.entries * problem.width >= gpu.costs.stock_loop_elements
+    is_allowed = settings.stock_checks_indices and not settings.takes_all
+    if not (is_allowed and is_possible and is_large) or plan.replicas > 1:
+        return plan
+    if problem.strided:
+        reason = "its operands differ in layout, so its atomics run in stock's tiles"
+    elif problem.beside_reduction and not plan.large:
+        reason = "stock can run its atomics in one kernel with a reduction over the messages"
+    else:
+        return plan
+    return replace(plan, reason=reason, in_stock_loop=True)
 
 
 def _time(problem: ScatterProblem, plan: ScatterPlan, gpu: Gpu, settings: Settings) -> float:
@@ -290,6 +317,9 @@ def _time(problem: ScatterProblem, plan: ScatterPlan, gpu: Gpu, settings: Settin
             return 2 * launch + estimates.segments(problem, gpu, rows=0)
         case SingleLaunch():
             return launch + estimates.single_launch(problem, gpu)
+        case Atomics(in_stock_loop=True):
+            ours = _time(problem, replace(plan, in_stock_loop=False), gpu, settings)
+            return ours - estimates.shared_reduction(problem, gpu, settings)
         case Atomics(direct=True):
             return 2 * launch + estimates.atomics(problem, gpu, replicas=0)
         case Atomics(replicas=replicas):
@@ -373,6 +403,12 @@ def _repays_accumulators(problem: ScatterProblem, plan: ScatterPlan, gpu: Gpu) -
 
 def _is_large(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> bool:
     return settings.as_if_large or problem.entries >= gpu.costs.large_scatter_entries
+
+
+def _tunes(problem: ScatterProblem, fewest_elements: int, gpu: Gpu, settings: Settings) -> bool:
+    """Each tile must be compiled, which only a long kernel repays."""
+    is_long = settings.as_if_large or problem.entries * problem.width >= fewest_elements
+    return is_long and _is_large(problem, gpu, settings) and not settings.deterministic
 
 
 def _hoists_apart(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> bool:

@@ -34,6 +34,9 @@ class ScatterProblem:
     is_sorted: bool = False
     gathers: bool = False  # The messages come from a table that is smaller than they are.
     streams: int = 0  # stored tensors of the messages' size, from which they are computed
+    strided: int = 0  # operands whose columns lie far apart, though those of the output do not
+    beside_reduction: bool = False  # Stock could run it in one kernel with a reduction.
+    has_consumer: bool = True
     in_softmax: bool = False
     batches: int = 1  # Rows and entries fall into so many equal parts that have nothing in common.
 
@@ -95,6 +98,7 @@ class Region:
 
 def problem_of(site: ScatterSite) -> ScatterProblem:
     are_columns = [axis in site.column_axes for axis in site.order if not is_one(site.shape[axis])]
+    rows_contiguous = are_columns == sorted(are_columns)
     return ScatterProblem(
         rows=numel_hint(site.shape[axis] for axis in site.rows),
         entries=numel_hint(site.iteration_shape[axis] for axis in site.entry_axes),
@@ -102,7 +106,7 @@ def problem_of(site: ScatterSite) -> ScatterProblem:
         dtype=site.output.dtype,
         combiner=site.combiner,
         include_self=site.include_self,
-        rows_contiguous=are_columns == sorted(are_columns),
+        rows_contiguous=rows_contiguous,
         fixed_rows=all(isinstance(site.shape[axis], int) for axis in site.rows),
         known_rows=not free_unbacked_symbols(site.row_count),
         fixed_width=all(isinstance(site.shape[axis], int) for axis in site.columns),
@@ -113,6 +117,9 @@ def problem_of(site: ScatterSite) -> ScatterProblem:
         is_sorted=site.is_sorted,
         gathers=site.gathers,
         streams=site.streams,
+        strided=site.strided if rows_contiguous else 0,
+        beside_reduction=site.beside_reduction,
+        has_consumer=site.has_consumer,
         in_softmax=site.in_softmax,
         batches=max(numel_hint(site.shape[axis] for axis in site.batch_axes), 1),
     )

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -49,10 +49,11 @@ def claim_siblings(
     chains: dict[Node, _Chain] = {}
     for site in sites:
         plan = plans[site.node]
-        if not isinstance(plan, Atomics) or not site.base or _extend(chains, site, gpu):
+        is_ours = isinstance(plan, Atomics) and not plan.in_stock_loop
+        if not is_ours or not site.base or _extend(chains, site, gpu):
             continue
         if not in_place.get(site.node):  # An update in place saves more than a shared launch.
-            chains[site.node] = _Chain([site], plan, [site.node])
+            chains[site.node] = _Chain([site], cast(Atomics, plan), [site.node])
     merged = set()
     for group in group_siblings(sorted(chains.values(), key=lambda chain: chain.node), fits):
         if len(group) > 1 or len(group[0].sites) > 1:

@@ -1,6 +1,6 @@
 """The tiles of each scatter template. Pure, like the plans."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from ..graph.nodes import accumulator_type
 from ..hardware.targets import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
@@ -11,8 +11,9 @@ from .problem import ScatterProblem
 
 # The candidates for sorted segments, as the bytes of a row and the warps. Where rows are gathered
 # from a table, a narrow tile keeps its slice of the table in L2. Otherwise long runs suit DRAM.
-_GATHERING_TILES = (LINE_BYTES, 1), (2 * LINE_BYTES, 1), (4 * LINE_BYTES, 2)
-_STREAMING_TILES = (8 * LINE_BYTES, 1), (4 * LINE_BYTES, 1), (4 * LINE_BYTES, 2)
+_GATHERING_TILES = (2 * LINE_BYTES, 1), (4 * LINE_BYTES, 2)
+_STREAMING_TILES = (8 * LINE_BYTES, 1), (4 * LINE_BYTES, 1)
+_SHORT_SEGMENT = 4  # With fewer entries to a row, visiting the rows costs more than gathering.
 MOST_COLUMNS = 16 * WARP
 # Those for SDDMM, as the bytes of a row, the rows of a thread and the warps. With few threads to
 # a row, its sum takes few shuffles.
@@ -33,10 +34,13 @@ def stays_cached(problem: ScatterProblem, gpu: Gpu) -> bool:
 
 
 def segment_tiles(
-    width: int, itemsize: int, gathers: bool, tune: bool, whole_rows: bool = False
+    problem: ScatterProblem, itemsize: int, tune: bool, whole_rows: bool = False
 ) -> list[Config]:
     """A few neighbouring threads sum one row, and each loads one vector at a time."""
-    shapes: Iterable[tuple[int, int]] = _GATHERING_TILES if gathers else _STREAMING_TILES
+    width = problem.width
+    shapes: Sequence[tuple[int, int]] = _GATHERING_TILES if problem.gathers else _STREAMING_TILES
+    if problem.gathers and problem.entries < _SHORT_SEGMENT * problem.rows:
+        shapes = shapes[::-1]
     if whole_rows:
         shapes = [(ceil_pow2(width) * itemsize, warps) for warps in (1, 2)]
     tiles = [_row_tile(width, itemsize, row_bytes, 1, warps) for row_bytes, warps in shapes]

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from .. import monoids
+from ..graph.layouts import copied_order
 from ..graph.nodes import DTYPES, ancestors, arguments, is_pointwise, reached, value
 from ..graph.shapes import is_empty, is_one, memory_order
 from ..report import Refusal
@@ -76,9 +77,13 @@ class ScanSite:
     def shape(self) -> tuple[Any, ...]:
         return tuple(self.outputs[0].shape)
 
-    @property
+    @cached_property
     def order(self) -> tuple[int, ...]:
-        return memory_order(self.outputs[0])
+        """The result lies as a transposed copy of it would, so that the copy can be fused."""
+        if isinstance(value(self.node), torch.Tensor):
+            return copied_order(self.node)
+        used = [user for user in self.node.users if user.users]
+        return copied_order(used[0]) if len(used) == 1 else memory_order(self.outputs[0])
 
     @property
     def geometry(self) -> tuple[Any, ...]:

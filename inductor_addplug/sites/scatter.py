@@ -59,6 +59,9 @@ class ScatterSite:
     is_sorted: bool = False  # The graph shows that the entries' rows never fall.
     gathers: bool = False  # The source gathers each row of a table several times.
     streams: int = 0  # The source reads so many stored tensors that are as large as itself.
+    strided: int = 0  # In so many of its operands, the columns of an entry lie far apart.
+    beside_reduction: bool = False  # A reduction reads one of those stored tensors too.
+    has_consumer: bool = True  # Pointwise code reads the result, and could be fused.
     in_softmax: bool = False  # It shares one pass with the other scatters of an edge softmax.
     unchecked: SizePairs = ()  # These must be equal, but no guard says so.
 

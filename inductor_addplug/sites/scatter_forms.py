@@ -10,7 +10,8 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..graph.laziness import fused_gathers, is_expanding, stored_operands
+from ..graph.layouts import full_operands, is_strided
+from ..graph.laziness import fused_gathers, is_beside_reduction, is_expanding, stored_operands
 from ..graph.nodes import (
     DTYPES,
     FLOAT_DTYPES,
@@ -18,6 +19,8 @@ from ..graph.nodes import (
     came_from,
     has_true_strides,
     is_broadcast,
+    is_pointwise,
+    readers,
     uniform_value,
     value,
     viewed,
@@ -65,13 +68,17 @@ def _reader(read_form: Callable[[Node, Arguments], Read]) -> Callable[[Node], Re
         if isinstance(site := read_form(node, given), Refusal):
             return site
         number = None if isinstance(site.alpha, Node) else uniform_value(site.source)
+        source = site.source if isinstance(site.source, Node) else None
         return replace(
             site,
             combiner=combiner,
             include_self=given.get("include_self", True),
             is_uniform=number is not None and math.isfinite(number),
             gathers=_gathers_rows(site),
-            streams=len(stored_operands(site.source)) if isinstance(site.source, Node) else 0,
+            streams=len(stored_operands(source)) if source else 0,
+            strided=_strided_operands(site),
+            beside_reduction=source is not None and is_beside_reduction(node, source),
+            has_consumer=any(map(is_pointwise, readers(node))),
             is_sorted=site.is_flat and is_sorted(site.indices[0].node, not site.wraps),
         )
 
@@ -215,6 +222,14 @@ def read_bag_backward(node: Node, given: Arguments) -> Read:
 def _gathers_rows(site: ScatterSite) -> bool:
     gathers = filter(is_expanding, fused_gathers([site.node]))
     return any(same_sizes(value(gather).shape, site.iteration_shape) for gather in gathers)
+
+
+def _strided_operands(site: ScatterSite) -> int:
+    shape = getattr(value(site.source), "shape", ())
+    if not isinstance(site.source, Node) or len(shape) != len(site.iteration_shape):
+        return 0
+    axes = [site.follows[axis] for axis in site.columns]
+    return sum(is_strided(operand, axes) for operand in full_operands(site.source))
 
 
 def identity_of(index: Node, axes: Sequence[int]) -> Hashable:

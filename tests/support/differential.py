@@ -23,7 +23,7 @@ STOCK = {"addplug.disable": "all", "cpu_backend": "triton"}
 # Its thresholds lie among the sizes of the programs, so that a later call may cross them.
 _SMALL_CARD = {
     **{"sm_count": 2, "long_radix_sort_entries": 0, "sparse_cells": 256},
-    **{"split_row_words": 64, "split_column_length": 32},
+    **{"split_row_words": 64, "split_column_length": 32, "stock_loop_elements": 0},
     **{"python_launch": 0.001, "sort_latency": 0.002, "radix_latency": 0.002},
 }
 

@@ -1,5 +1,6 @@
 """The two halves of `fetch_add` that need an ordering: ranks, and serial sums of each row."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ def rank_within_rows(operands: Operands, plan: Ranks, ordering: Ordering) -> ir.
 def serial_fetch_add(operands: Operands, plan: Replay, ordering: Ordering) -> list[ir.TensorBox]:
     rows, entries, width = operands.rows, operands.entries, operands.width
     device, dtype = operands.device, operands.dtype
-    tiles = segment_tiles(operands.problem.width, dtype.itemsize, gathers=False, tune=False)
+    tiles = segment_tiles(replace(operands.problem, gathers=False), dtype.itemsize, tune=False)
     launch = Launch(
         "serial_fetch_add",
         configs=lambda _: tiles,

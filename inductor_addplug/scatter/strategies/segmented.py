@@ -132,9 +132,8 @@ def run_pass(
         points=product(extents),
     )
     itemsize = _narrowest_itemsize(message, first)
-    tiles = segment_tiles(
-        size_hint(heads.width), itemsize, gathers, plan.tune, work.sums_over_heads
-    )
+    of_head = replace(first.problem, width=size_hint(heads.width), gathers=gathers)
+    tiles = segment_tiles(of_head, itemsize, plan.tune, work.sums_over_heads)
     pieces = hubs.capacity if hubs else 0
 
     def grid(tile: Config) -> Expr:
