@@ -8,7 +8,17 @@ from unittest.mock import patch
 import pytest
 import torch
 from support.bounds import checked_accesses
-from support.harness import check, compare, compilations, picks, plugged, rand, skewed, with_card
+from support.harness import (
+    check,
+    compare,
+    compilations,
+    picks,
+    pinned,
+    plugged,
+    rand,
+    skewed,
+    with_card,
+)
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 slow = pytest.mark.slow
@@ -126,6 +136,31 @@ def test_replicas_shrink_as_the_bins_grow():
     with with_card(cheap_replica_cells=2000):
         found = templates_by_call(histogram, calls)
     assert found == [["atomic_rows", "partial_sums"]] * 2
+
+
+@pytest.mark.parametrize("reduce", ["sum", "amin", "mean"])
+def test_a_call_with_few_entries_fills_fewer_replicas(reduce):
+    def fn(bins, index, values):
+        return bins.scatter_reduce(0, index, values, reduce)
+
+    sizes = [(40, 600), (40, 130), (900, 7)]  # They repay four replicas, two and one.
+    calls = [(rand(rows).half(), picks(rows, count), rand(count).half()) for rows, count in sizes]
+    found = templates_by_call(fn, calls, options=pinned("Atomics"))
+    assert found == [["atomic_rows"]] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_base_with_several_dynamic_axes_is_read_without_divisions(dtype):
+    args = rand(9, 3, 5, 7, dtype=dtype), picks(9, 11), rand(11, 3, 5, 7, dtype=dtype)
+    run = check(histogram, *args, runs="atomic_rows", options={}, dynamic=True)
+    assert not re.search(r"^ *tmp\d+ = tl\.load\([^\\\n]*//", run.code, re.M)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_transposing_add_that_tuning_cannot_undo_needs_fixed_sizes(deterministic, dynamic):
+    with with_card(small_add_elements=0):
+        args, template = (rand(40, 50), rand(50, 40)), None if dynamic else "row_tiles"
+        check(lambda x, y: x + y.t(), *args, runs=template, options={}, dynamic=dynamic)
 
 
 @pytest.mark.parametrize("reduce", ["amax", "amin"])

@@ -133,3 +133,11 @@ def test_a_scan_whose_operand_runs_along_a_third_axis_is_left_to_stock():
     left_to_stock(fn, rand(20, 12, 40), turned(20), reason="differ in layout")
     torch.compiler.reset()
     check(fn, rand(20, 12, 40), rand(20, 12, 40), runs="column_walk", options={})
+
+
+def test_a_scan_of_few_long_lanes_stays_along_memory():
+    def fn(x):
+        return x.cumsum(0).t().contiguous()
+
+    with with_card(stock_row_length=64):
+        assert len(check(fn, rand(200, 16), runs="column_walk").kernels) == 2

@@ -201,6 +201,31 @@ def test_rows_cost_time_whether_they_are_empty_or_long(problem, settings, strate
     assert strategies(problem, settings=settings) == [strategy]
 
 
+def test_a_sort_must_win_on_the_device_against_atomics_that_nothing_follows():
+    few = ScatterProblem(2000, 600, 6000, torch.float64, has_consumer=False)
+    assert strategies(few) == [Atomics] != strategies(replace(few, has_consumer=True))
+
+
+@pytest.mark.parametrize("slow", [{"streams": 2}, {"strided": 1}], ids=str)
+def test_slow_loads_are_not_left_to_the_warp_of_a_hub(slow):
+    small = ScatterProblem(90, 200, 600, torch.float16, "amax", streams=1)
+    assert strategies(small) == [SingleLaunch] and strategies(replace(small, **slow)) == [Atomics]
+
+
+def test_contended_rows_of_an_input_are_updated_in_place_if_they_can_grow():
+    bins = ScatterProblem(20, 10**6, 16, torch.float32)
+    plans = [
+        plan_in_place(one, *plan_scatters([one], H100, DEFAULT), True, H100, DEFAULT)
+        for one in (bins, replace(bins, fixed_rows=False))
+    ]
+    assert plans[0] is None and plans[1].direct
+
+
+def test_only_a_long_sum_is_tuned():
+    graphs = (ScatterProblem(10**5, n, 128, torch.float32) for n in (500_000, 5_000_000))
+    assert [plan_scatters([graph], H100, DEFAULT)[0].tune for graph in graphs] == [False, True]
+
+
 def test_a_small_cache_changes_what_counts_as_cached():
     small_cache = replace(H100, l2_bytes=4 * 2**20)
     table = ScatterProblem(20_000, 10**6, 128, torch.float32)  # It takes 10 MB.

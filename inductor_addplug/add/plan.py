@@ -61,6 +61,10 @@ def plan_add(problem: AddProblem, gpu: Gpu, settings: Settings) -> AddPlan | Ref
         is_thin = min(problem.extents[axis], width) < _THINNEST_PLANE
         if is_thin and not settings.takes_all:
             return Refusal("its operands differ in layout, in planes too thin to fill a tile")
+        # Flat tiles would take over from thin planes, and only tuning could then turn to stock's.
+        is_final = settings.deterministic or settings.launcher == "cpp_wrapper"
+        if is_final and not (problem.is_fixed or settings.takes_all):
+            return Refusal("its operands differ in layout, in planes whose size can change")
         configs = tiles(_TRANSPOSING_TILE, rows=problem.extents[axis])
         # Finishing the shorter side first keeps both operands' DRAM pages together.
         down_first = problem.extents[axis] < width

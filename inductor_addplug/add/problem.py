@@ -27,6 +27,7 @@ class AddProblem:
     extents: tuple[int, ...]  # the slowest axis first
     operands: tuple[OperandLayout, ...]
     fixed_rows: bool = True  # only the first extent can change
+    is_fixed: bool = True
 
 
 def finest_extents(nodes: Sequence[Any]) -> list[sympy.Expr]:
@@ -46,8 +47,8 @@ def problem_of(nodes: Sequence[Any]) -> AddProblem:
                 strides = _strides(index, body.iter_vars, body.indirect_vars)
                 gathered = free_symbol_is_type(index, SymT.INDIRECT)
                 operands.append(OperandLayout(strides, V.graph.get_dtype(name).itemsize, gathered))
-    fixed_rows = all(V.graph.sizevars.simplify(extent).is_number for extent in extents[1:])
-    return AddProblem(tuple(map(size_hint, extents)), tuple(operands), fixed_rows)
+    fixed = [V.graph.sizevars.simplify(extent).is_number for extent in extents]
+    return AddProblem(tuple(map(size_hint, extents)), tuple(operands), all(fixed[1:]), all(fixed))
 
 
 def _strides(index: sympy.Expr, axes: Sequence[Any], gathered: Sequence[Any]) -> tuple[int, ...]:

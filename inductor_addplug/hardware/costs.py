@@ -10,7 +10,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Costs:
     # Times, in microseconds. They only rank strategies, so their ratios matter.
-    # `benchmarks/calibrate.py` measures them.
+    # `benchmarks/calibrate.py` measures most of them.
     # A launch with the buffer that it fills, by who makes it.
     python_launch: float = 12.0
     cpp_wrapper_launch: float = 4.0
@@ -23,6 +23,7 @@ class Costs:
     segment_entry: float = 30e-6
     segment_warp: float = 2.7e-4  # for each tile of rows, though they be empty
     serial_entry: float = 0.07
+    serial_entry_of_several: float = 0.3  # Its loads of several operands overlap less.
     sort_entry: float = 50e-6
     sorted_entry: float = 10e-6
     radix_entry: float = 50e-6

@@ -24,7 +24,7 @@ from ..sites.scan import ScanSite, read
 from ..workarounds.split_scan import UnsplitScan
 from .concatenations import inline_concatenations
 from .launches import launch_scan
-from .plan import ScanPlan, plan_scan
+from .plan import ScanPlan, plan_scan, stock_copes
 from .problem import problem_of
 from .states import ScanInput, state_of
 from .summed.choosing import claim_round_trips, claim_walk
@@ -54,7 +54,7 @@ def claim(sites: Sequence[ScanSite], gpu: Gpu, settings: Settings) -> None:
             _retarget([site], _leave_to_stock)
         elif claim_walk(site, gpu, settings):
             continue
-        elif isinstance(refusal := plan_of([site]), Refusal):
+        elif isinstance(refusal := plan_of([site := _laid_out(site, gpu)]), Refusal):
             report.record(site.node, None, refusal.reason)
             _retarget([site], _leave_to_stock)
         else:
@@ -63,6 +63,12 @@ def claim(sites: Sequence[ScanSite], gpu: Gpu, settings: Settings) -> None:
         plans = plan_of(group)
         assert not isinstance(plans, Refusal)
         _retarget(group, functools.partial(launch_scan, plans))
+
+
+def _laid_out(site: ScanSite, gpu: Gpu) -> ScanSite:
+    """Where stock is slow anyway, a scan along memory and a copy beat a scan that transposes."""
+    copied = site.as_copied()
+    return copied if stock_copes(problem_of([copied]), gpu) else site
 
 
 def _normalised(sites: Sequence[ScanSite]) -> list[ScanSite]:

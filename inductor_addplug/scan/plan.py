@@ -27,9 +27,9 @@ class ScanPlan:
 
 
 def plan_scan(problem: ScanProblem, gpu: Gpu, settings: Settings) -> Sequence[ScanPlan] | Refusal:
-    along_rows = problem.inner == 1 or (problem.steps_contiguous and not problem.lanes_contiguous)
+    along_rows = _runs_along_rows(problem)
     must_repeat = settings.deterministic and problem.order_sensitive
-    if not (settings.takes_all or must_repeat) and (refusal := _refusal(problem, gpu, along_rows)):
+    if not (settings.takes_all or must_repeat) and (refusal := _refusal(problem, gpu)):
         return refusal
 
     def tiling(length: int, is_split: bool) -> Tiling:
@@ -63,20 +63,30 @@ def _split_bounds(problem: ScanProblem, gpu: Gpu, along_rows: bool) -> tuple[int
     return costs.rows_per_sm * gpu.sm_count * together - 1, length + 1
 
 
-def _refusal(problem: ScanProblem, gpu: Gpu, along_rows: bool) -> Refusal | None:
+def stock_copes(problem: ScanProblem, gpu: Gpu) -> bool:
+    """Whether the lanes are so many or so short that stock's kernel keeps the card busy."""
     costs = gpu.costs
-    is_short = problem.length <= costs.short_scan_length
-    if is_short and problem.elements < costs.small_scan_elements:
-        return Refusal("it is too small to gain")
-    if along_rows:
+    if _runs_along_rows(problem):
         has_many_rows = problem.lanes >= costs.rows_per_sm * gpu.sm_count
-        stock_copes = problem.length <= costs.stock_row_length or has_many_rows
-    else:
-        stock_copes = is_short or problem.lanes >= costs.stock_columns_per_sm * gpu.sm_count
-    if stock_copes and not along_rows and problem.inner * problem.itemsize < SECTOR_BYTES:
+        return has_many_rows or problem.length <= costs.stock_row_length
+    has_many_columns = problem.lanes >= costs.stock_columns_per_sm * gpu.sm_count
+    return has_many_columns or problem.length <= costs.short_scan_length
+
+
+def _runs_along_rows(problem: ScanProblem) -> bool:
+    return problem.inner == 1 or (problem.steps_contiguous and not problem.lanes_contiguous)
+
+
+def _refusal(problem: ScanProblem, gpu: Gpu) -> Refusal | None:
+    is_short = problem.length <= gpu.costs.short_scan_length
+    if is_short and problem.elements < gpu.costs.small_scan_elements:
+        return Refusal("it is too small to gain")
+    if not stock_copes(problem, gpu):
+        return None
+    if not _runs_along_rows(problem) and problem.inner * problem.itemsize < SECTOR_BYTES:
         return Refusal("its lanes are many, but too narrow to gain from vectors")
-    if problem.is_strided and stock_copes:
+    if problem.is_strided:
         return Refusal("its operands and its result differ in layout, which stock tiles better")
-    if problem.beside_reduction and stock_copes:
+    if problem.beside_reduction:
         return Refusal("stock runs it in one kernel with a reduction over the same axis")
     return None

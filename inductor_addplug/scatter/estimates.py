@@ -67,4 +67,5 @@ def single_launch(problem: ScatterProblem, gpu: Gpu) -> float:
     hidden = 2 * problem.cells * problem.dtype.itemsize * gpu.costs.byte
     starting = max(programs * gpu.costs.single_launch_program - hidden, 0)
     # If all entries of a batch go to one row, one warp takes them in turn.
-    return starting + segments(problem, gpu, 0) + problem.batch_entries * gpu.costs.serial_entry
+    each = gpu.costs.serial_entry if problem.streams <= 1 else gpu.costs.serial_entry_of_several
+    return starting + segments(problem, gpu, 0) + problem.batch_entries * each

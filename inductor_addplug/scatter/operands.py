@@ -18,6 +18,7 @@ from .problem import problem_of
 from .reduction import Reduction
 
 Load = Callable[..., Any]  # from coordinates to a value
+Finish = Callable[[Expr, Expr, Any], Any]  # from a row, a column and the base there to the result
 Place = dict[int, Expr]
 
 
@@ -116,9 +117,8 @@ class Target(Destinations):
     def stored_base(self, for_atomics: bool = False) -> ir.TensorBox:
         """A copy that a scatter may update, laid out as the output."""
 
-        def load(row: Expr, column: Expr) -> Any:
-            value = self.base(row, column)
-            return self.reduction.for_atomic(value) if for_atomics else value
+        def load(row: Expr, column: Expr, base: Any) -> Any:
+            return self.reduction.for_atomic(base) if for_atomics else base
 
         return stored(self.lazy_output(load), self.layout())
 
@@ -152,14 +152,17 @@ class Target(Destinations):
 
         return Space([self.rows, self.width], position)
 
-    def lazy_output(self, load: Callable[[Expr, Expr], Any]) -> ir.TensorBox:
-        """A lazy tensor of the output's shape, from its value at each row and column."""
+    def by_cell(self, finish: Finish) -> Load:
+        return lambda row, column: finish(row, column, self.base(row, column))
+
+    def lazy_output(self, finish: Finish) -> ir.TensorBox:
+        """The base is read at the point itself, since dynamic sizes would not cancel."""
 
         def load_point(*point: Expr) -> Any:
             point = point or (0,)
             row = ravel([point[axis] for axis in self.site.rows], self.row_extents)
             column = ravel([point[axis] for axis in self.site.columns], self.column_extents)
-            return load(row, column)
+            return finish(row, column, self._base(point))
 
         return pointwise(load_point, self.shape[: self.site.output.ndim], self.dtype, self.device)
 

@@ -140,7 +140,9 @@ def plan_in_place(
 ) -> InPlace | None:
     """The plan to use if the base may be overwritten, where that is better."""
     costs = gpu.costs
-    if problem.fetches or _repays_accumulators(problem, otherwise, gpu):
+    # Accumulators would copy an input, which a later call may have far more rows of.
+    may_grow = is_input and not problem.fixed_rows and _adds_directly(problem)
+    if problem.fetches or (_repays_accumulators(problem, otherwise, gpu) and not may_grow):
         return None
     if isinstance(otherwise, Atomics) and otherwise.direct:
         return otherwise if problem.combiner == "sum" else None
@@ -251,7 +253,7 @@ def _plan_unordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Un
         plans.append(_plan_atomics(problem, gpu, settings))
     most = costs.single_launch_entries
     # One warp would take all of a hub's strided loads in turn.
-    is_slow = problem.strided and any(getattr(plan, "in_stock_loop", False) for plan in plans)
+    is_slow = problem.strided and bool(plans)
     fits = problem.fixed_output and _fits_one_launch(problem, problem.batch_entries, most, settings)
     if fits and not is_slow:
         plans.append(SingleLaunch("each row has few entries to look through, in one launch"))

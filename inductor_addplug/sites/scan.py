@@ -1,7 +1,7 @@
 """Each ATen form of a scan, read into a `ScanSite` together with what surrounds it."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -44,6 +44,7 @@ class ScanSite:
     lagged: bool = False
     function: Node | None = None
     closure: tuple[Any, ...] = ()  # The function takes these outside values after two states.
+    stored_order: tuple[int, ...] | None = None  # of the result's axes, in place of eager's
 
     @property
     def operands(self) -> tuple[Node, ...]:
@@ -77,13 +78,15 @@ class ScanSite:
     def shape(self) -> tuple[Any, ...]:
         return tuple(self.outputs[0].shape)
 
-    @cached_property
+    @property
     def order(self) -> tuple[int, ...]:
-        """The result lies as a transposed copy of it would, so that the copy can be fused."""
-        if isinstance(value(self.node), torch.Tensor):
-            return copied_order(self.node)
-        used = [user for user in self.node.users if user.users]
-        return copied_order(used[0]) if len(used) == 1 else memory_order(self.outputs[0])
+        return self.stored_order or memory_order(self.outputs[0])
+
+    def as_copied(self) -> "ScanSite":
+        """If the result is wanted only for a transposed copy, it lies as that copy would."""
+        is_single = isinstance(value(self.node), torch.Tensor)
+        used = [self.node] if is_single else [user for user in self.node.users if user.users]
+        return replace(self, stored_order=copied_order(used[0])) if len(used) == 1 else self
 
     @property
     def geometry(self) -> tuple[Any, ...]:

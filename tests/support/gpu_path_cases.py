@@ -21,7 +21,7 @@ def model(x, src, dst, weight, series):
     return propagate(x, src, dst, weight), series.cumsum(0)
 
 
-MODEL = model, [meta(1000, 4), *EDGES, meta(2**21)]
+MODEL = model, [meta(1000, 32), *EDGES, meta(2**23)]
 
 
 def launchers():
@@ -54,7 +54,7 @@ def both_ends(x, edges, series):
 def tuning_block():
     """AOTInductor sets these options."""
     null_driver.launched.clear()
-    args = meta(100_000, 256), meta(2, 100_000, dtype=INDEX), meta(2**21)
+    args = meta(100_000, 256), meta(2, 100_000, dtype=INDEX), meta(2**23)
     options = CPP | {"triton.autotune_at_compile_time": True, "addplug.force": True}
     code = offline.generate(both_ends, args, options=options)
     return {"launched": null_driver.launched.copy(), "code": code}
@@ -66,7 +66,7 @@ def cpp_wrapper():
 
 def baked_choices():
     options = CPP | {"triton.autotune_at_compile_time": True}
-    return offline.generate(lambda x: x.cumsum(0), [meta(2**21)], dynamic=True, options=options)
+    return offline.generate(lambda x: x.cumsum(0), [meta(2**23)], dynamic=True, options=options)
 
 
 def streams():
@@ -93,12 +93,12 @@ def streams():
 def one_rank():
     rankless = offline.DeviceProperties.create(offline.GPU)._replace(index=None)
     with patch.object(triton_utils, "triton_meta_device_props", lambda _: rankless, create=True):
-        return re.findall(r"index=(\w+)", offline.generate(lambda x: x.cumsum(0), [meta(2**21)]))
+        return re.findall(r"index=(\w+)", offline.generate(lambda x: x.cumsum(0), [meta(2**23)]))
 
 
 def tuned_configs():
     options = [{}, {"deterministic": True}]
-    codes = (offline.generate(lambda x: x.cumsum(0), [meta(2**21)], options=o) for o in options)
+    codes = (offline.generate(lambda x: x.cumsum(0), [meta(2**23)], options=o) for o in options)
     return [code.count("'config': ") for code in codes]
 
 

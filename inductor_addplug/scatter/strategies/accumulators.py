@@ -15,7 +15,7 @@ from ...inductor.gates import OPEN, Gate, if_open
 from ...inductor.launch import Launch, Pointer, Producer, dense_layout
 from ...inductor.sizes import Expr, ceil_div
 from ...monoids import State
-from ..operands import Load, Operands
+from ..operands import Finish, Load, Operands
 from ..plan import ATOMIC_VECTOR, Atomics, PrivateReplicas, pads_rows
 
 _INLINE_REPLICAS = 8  # The finishing kernel reads at most so many for one element.
@@ -28,7 +28,7 @@ class Accumulators:
     def __init__(
         self, operands: Operands, plan: Atomics | PrivateReplicas, when: Gate = OPEN
     ) -> None:
-        self.when, replicas, costs = when, sympy.Integer(plan.replicas), operands.gpu.costs
+        self.when, replicas = when, sympy.Integer(plan.replicas)
         self.operands, reduction = operands, operands.reduction
         rows, columns = operands.rows, operands.width + int(reduction.needs_count)
         is_padded = reduction.needs_count or pads_rows(operands.problem, operands.gpu)
@@ -36,10 +36,8 @@ class Accumulators:
             columns = ATOMIC_VECTOR * ceil_div(columns, ATOMIC_VECTOR)
         self.columns, self.cells = columns, rows * columns
         if isinstance(plan, Atomics) and not self.cells.is_number:
-            affordable = FloorDiv(costs.cheap_replica_cells, Max(self.cells, 1))
-            fewest = costs.replicas_of_growing_rows
-            replicas = replicas if replicas <= fewest else Max(Min(affordable, replicas), fewest)
-        self.replicas = replicas
+            replicas = _replicas_of_call(operands, self.cells, plan.replicas)
+        self.most_replicas, self.replicas = plan.replicas, replicas
         # An atomic combines a single value.
         (self.dtype,), (identity,) = reduction.monoid.dtypes, reduction.monoid.identity
         tensor = filled(identity, replicas * self.cells, self.dtype, operands.device, when)
@@ -60,11 +58,12 @@ class Accumulators:
     def result(self) -> ir.TensorBox:
         return stored(self.operands.lazy_output(self.finished()), self.operands.layout())
 
-    def finished(self) -> Load:
-        """The result, by row and column."""
+    def finished(self) -> Finish:
         operands, reduction = self.operands, self.operands.reduction
         read, replicas = by_row(self.pointer.tensor, self.cells), self.replicas
-        if not replicas.is_number:
+        if not replicas.is_number and self.most_replicas <= _INLINE_REPLICAS:
+            read, replicas = self._where_present(read), self.most_replicas
+        elif not replicas.is_number:
             read, replicas = self._partial_sums(read, 1, replicas), 1
         while replicas > _INLINE_REPLICAS:
             fan_in = min(replicas, _REPLICA_FAN_IN)
@@ -76,17 +75,27 @@ class Accumulators:
             states: list[State] = [[read(replica, cell)] for replica in range(replicas)]
             return functools.reduce(reduction.combine, states)
 
-        def finished(row: Expr, column: Expr) -> Any:
+        def finished(row: Expr, column: Expr, base: Any) -> Any:
             count = total(row, operands.width)[0] if reduction.needs_count else None
-            return reduction.finish(total(row, column), count, operands.base(row, column))
+            return reduction.finish(total(row, column), count, base)
 
         return finished
+
+    def _where_present(self, read: Load) -> Load:
+        (identity,) = self.operands.reduction.monoid.identity
+
+        def load(replica: int, cell: Expr) -> Any:
+            number, count = (ops.index_expr(at, torch.int32) for at in (replica, self.replicas))
+            value = read(Min(replica, self.replicas - 1), cell)
+            return ops.where(ops.lt(number, count), value, ops.constant(identity, self.dtype))
+
+        return load
 
     def _partial_sums(self, read: Load, count: int, fan_in: Expr) -> Load:
         device, cells = self.operands.device, self.cells
         launch = Launch(
             "partial_sums",
-            configs=lambda _: [{"COLUMNS": WARP, "num_warps": 1}],
+            configs=lambda _: [{"COLUMNS": 4 * WARP, "num_warps": 4}],
             grid=lambda tile: count * ceil_div(cells, tile["COLUMNS"]),
             sizes={"cells": cells, "FAN_IN": fan_in, "PARTIALS": count},
             producers={"replica_of": Producer(read, [count * fan_in, cells], self.dtype)},
@@ -97,3 +106,13 @@ class Accumulators:
             when=self.when,
         )
         return by_row(emit(launch, device)[0], cells)
+
+
+def _replicas_of_call(operands: Operands, cells: Expr, most: int) -> Expr:
+    """As many as its sizes repay, which may be far from those that were planned for."""
+    costs = operands.gpu.costs
+    useful = FloorDiv(operands.entries, costs.entries_per_replica_row * Max(operands.rows, 1)) + 1
+    affordable = FloorDiv(costs.cheap_replica_cells, Max(cells, 1)) + costs.replicas_of_growing_rows
+    if most <= costs.replicas_of_growing_rows:
+        return Min(most, useful) if most > 1 else sympy.S.One
+    return Min(most, useful, affordable)

@@ -93,7 +93,7 @@ def _detour(sums: Sequence[Operands], plan: Segments | TouchedRows) -> Launch | 
     if (when := detour_gate(first.site, plan)) is SHUT:
         return None
     assert isinstance(plan, Segments) and plan.detour
-    loads = [accumulate(one, plan.detour.plan, when).finished() for one in sums]
+    loads = [one.by_cell(accumulate(one, plan.detour.plan, when).finished()) for one in sums]
     results = Producer(
         lambda *at: [load(*at) for load in loads],
         [first.rows, first.width],
@@ -229,10 +229,10 @@ def count_segments(operands: Operands, plan: Count, ordering: Ordering) -> ir.Te
     """A sum of equal values needs only the length of each segment."""
     reduction = operands.reduction
 
-    def load(row: Expr, column: Expr) -> Any:
+    def load(row: Expr, column: Expr, base: Any) -> Any:
         count = ordering.count(row)
         total = ops.mul(ops.to_dtype(count, reduction.value_type), operands.message(0, column))
-        return reduction.finish([total], count, operands.base(row, column))
+        return reduction.finish([total], count, base)
 
     if (when := detour_gate(operands.site, plan)) is SHUT:
         return stored(operands.lazy_output(load), operands.layout())
@@ -241,7 +241,7 @@ def count_segments(operands: Operands, plan: Count, ordering: Ordering) -> ir.Te
     ways = (~when, load), (OPEN, accumulate(operands, plan.detour.plan, when).finished())
     variants = [
         cellwise(
-            Producer(way, extents, operands.dtype),
+            Producer(operands.by_cell(way), extents, operands.dtype),
             results=[operands.layout()],
             space=space,
             when=gate,
