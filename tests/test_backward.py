@@ -270,6 +270,15 @@ def test_a_saved_column_of_a_table_whose_width_changes():
         assert run.templates or width == 16
 
 
+def test_a_saved_slice_with_gaps_keeps_the_order_of_an_axis_of_size_one():
+    def fn(x, base, index, weight):
+        return base.index_add(1, index, x.relu()[:, :, ::8][:, index] * weight[index, None])
+
+    with checked_passes():
+        args = rand(5, 64, 4).transpose(0, 1), rand(64, 5, 1), picks(5, 2), rand(5)
+        check(fn, *args, runs="atomic_rows", grad=True, dynamic=True, slack=4)
+
+
 def test_a_saved_slice_keeps_the_order_of_its_axes():
     def fn(x, index):
         table = x[:, :, 2:]

@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from support.harness import DEVICE, FORCE, assert_matches, check, copies, picks, plugged, rand
+from support.harness import (
+    DEVICE,
+    FORCE,
+    assert_matches,
+    check,
+    copies,
+    picks,
+    pinned,
+    plugged,
+    rand,
+)
 
 from inductor_addplug import ops
 
@@ -215,3 +225,28 @@ def test_returned_parts_of_an_updated_table_share_memory_as_in_eager(parts, dyna
     args = rand(30, 8), picks(30, 20), rand(20, 8)
     got = seen(plugged(fn, dynamic=dynamic), copies(args))
     torch.testing.assert_close(got, seen(fn, copies(args)))
+
+
+@pytest.mark.parametrize("part", [lambda t: t.chunk(2, 1)[1], lambda t: t[:, 5:], lambda t: t[::2]])
+def test_a_returned_result_has_no_gaps_though_its_base_has(part):
+    def fn(table, index, rows):
+        base = part(table.index_add(0, index, rows))
+        return base.scatter_add(0, index[:3, None].expand(3, base.size(1)), base[:3] * 2)
+
+    check(
+        fn, rand(40, 33), picks(20, 9), rand(9, 33), runs="atomic_rows", options=pinned("Atomics")
+    )
+
+
+@pytest.mark.parametrize(
+    "update",
+    [lambda x: x.add_(x.flip(0)), lambda x: x[1:].copy_(x[:-1] + 1)],
+    ids=["flip", "shift"],
+)
+def test_a_second_update_of_shared_inputs_reads_the_values_before_it(update):
+    def fn(x, y, index):
+        update(x.index_add_(0, index, y[:50] * 2))
+        return y.sum()
+
+    whole = rand(9001)
+    check(fn, whole[:-1], whole[1:], picks(9000, 50), runs="atomic_rows", slack=100)

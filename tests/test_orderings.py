@@ -105,7 +105,7 @@ def test_a_long_radix_sort_takes_two_launches_a_pass(deterministic, rows, passes
     assert run.templates[: 2 * passes] == ["radix_upsweep", "radix_downsweep"] * passes
 
 
-@with_card(long_radix_sort_entries=0, paired_entries=0)
+@with_card(long_radix_sort_entries=0, single_launch_entries=0)
 def test_a_long_radix_sort_of_touched_rows():
     args = rand(900, 3).half(), skewed(900, 200), rand(200, 3).half()
     args[1][:70] = 7

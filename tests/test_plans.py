@@ -206,10 +206,33 @@ def test_a_sort_must_win_on_the_device_against_atomics_that_nothing_follows():
     assert strategies(few) == [Atomics] != strategies(replace(few, has_consumer=True))
 
 
-@pytest.mark.parametrize("slow", [{"streams": 2}, {"strided": 1}], ids=str)
+@pytest.mark.parametrize("slow", [{"streams": 2}, {"strided": 1}, {"width": 601}], ids=str)
 def test_slow_loads_are_not_left_to_the_warp_of_a_hub(slow):
     small = ScatterProblem(90, 200, 600, torch.float16, "amax", streams=1)
     assert strategies(small) == [SingleLaunch] and strategies(replace(small, **slow)) == [Atomics]
+
+
+@pytest.mark.parametrize(("streams", "strategy"), [(1, SingleLaunch), (3, TouchedRows)])
+def test_few_entries_for_a_large_table_take_one_launch_unless_a_hub_would_be_slow(
+    streams, strategy
+):
+    problem = ScatterProblem(10**5, 400, 256, torch.float16, streams=streams)
+    plan = plan_in_place(problem, *plan_scatters([problem], H100, DEFAULT), True, H100, DEFAULT)
+    assert isinstance(plan, strategy)
+
+
+def test_a_transposing_scan_of_few_lanes_is_split_or_left_to_stock():
+    def plans(lanes):
+        return plan_scan(ScanProblem(1, 1500, lanes, 4, steps_contiguous=True), H100, DEFAULT)
+
+    split = plans(900)[0]
+    assert isinstance(plans(50), Refusal) and split.shortest <= 1500 and split.most_lanes >= 900
+
+
+@pytest.mark.parametrize(("length", "is_taken"), [(2, False), (4, True)])
+def test_a_row_must_fill_half_a_vector(length, is_taken):
+    plans = plan_scan(ScanProblem(10**6, length, 1, 2), H100, DEFAULT)
+    assert isinstance(plans, Refusal) != is_taken
 
 
 def test_contended_rows_of_an_input_are_updated_in_place_if_they_can_grow():

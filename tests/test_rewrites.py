@@ -15,6 +15,7 @@ from support.harness import (
     picks,
     plugged,
     rand,
+    with_card,
 )
 from support.pass_checks import checked_passes
 
@@ -114,7 +115,8 @@ def test_scans_that_would_be_refused_together_run_apart():
         narrow = x[:, ::2]
         return narrow.cumsum(0), narrow.sum(0), y.t().cumsum(0)
 
-    run = check(fn, rand(200, 32), rand(16, 200), runs="column_walk", options={})
+    with with_card(small_transposing_elements=0):
+        run = check(fn, rand(200, 32), rand(16, 200), runs="column_walk", options={})
     assert len(run.templates) == 2
 
 

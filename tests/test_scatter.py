@@ -240,7 +240,7 @@ def test_a_source_that_is_its_target(width, template):
 class TestInPlace:
     @pytest.fixture(autouse=True)
     def few_entries_take_one_launch(self, template):
-        with with_card(paired_entries=256 * (template == "single_launch")):
+        with with_card(single_launch_entries=256 * (template == "single_launch")):
             yield
 
     def test_never_visits_the_table(self, dtype, template):
@@ -340,7 +340,7 @@ def test_a_small_scatter_takes_one_launch(width, dtype):
 @pytest.mark.parametrize(("most", "template"), [(0, "radix_sort"), (20, "single_launch")])
 def test_a_copy_of_a_large_table_is_updated_only_where_it_is_hit(most, template):
     table, rows = rand(500, 24, dtype=torch.bfloat16), rand(20, 24, dtype=torch.bfloat16)
-    with with_card(sparse_cells=0, single_launch_entries=0, paired_entries=most, byte=1.0):
+    with with_card(sparse_cells=0, single_launch_entries=most, single_launch_program=1e6, byte=1.0):
         run = check(add_rows, table, skewed(500, 20), rows, runs=template, options={})
     assert "in_place" in run.code and "atomic_rows" not in run.templates
 

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 _SAMPLE = 32  # A warp reads at least so many elements at once.
 _SECTOR_BYTES = 32
-_WASTE = 4  # A read is strided if it fetches this many times the sectors that it fills.
+_FEW_SECTORS = 3  # A warp fetches so many as quickly as one.
 
 
 def full_operands(node: Node) -> list[torch.Tensor]:
@@ -29,7 +29,7 @@ def full_operands(node: Node) -> list[torch.Tensor]:
 
 
 def is_strided(tensor: torch.Tensor, axes: Sequence[int]) -> bool:
-    """Whether a walk along these axes, the slowest first, wastes most of what it fetches."""
+    """Whether a walk along these axes, the slowest first, wastes half of what it fetches."""
     places = itertools.product(*(range(min(size_hint(tensor.size(a)), _SAMPLE)) for a in axes))
     strides = [size_hint(tensor.stride(axis)) * tensor.itemsize for axis in axes]
     offsets = [
@@ -37,7 +37,7 @@ def is_strided(tensor: torch.Tensor, axes: Sequence[int]) -> bool:
         for place in itertools.islice(places, _SAMPLE)
     ]
     filled = math.ceil(len(offsets) * tensor.itemsize / _SECTOR_BYTES)
-    return len({offset // _SECTOR_BYTES for offset in offsets}) >= _WASTE * filled
+    return len({offset // _SECTOR_BYTES for offset in offsets}) >= max(2 * filled, _FEW_SECTORS + 1)
 
 
 def copied_order(node: Node) -> tuple[int, ...]:

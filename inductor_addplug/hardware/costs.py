@@ -23,7 +23,7 @@ class Costs:
     segment_entry: float = 30e-6
     segment_warp: float = 2.7e-4  # for each tile of rows, though they be empty
     serial_entry: float = 0.07
-    serial_entry_of_several: float = 0.3  # Its loads of several operands overlap less.
+    serial_load: float = 0.14  # The loads of several operands, or of odd widths, overlap less.
     sort_entry: float = 50e-6
     sorted_entry: float = 10e-6
     radix_entry: float = 50e-6
@@ -42,7 +42,6 @@ class Costs:
 
     # Scatters in one launch. Each row reads the index of every entry of its batch.
     single_launch_entries: int = 512
-    paired_entries: int = 256  # In place, each entry reads the index of every other.
     # Tuning, hoisting and merging of runs pay only from this many entries on.
     large_scatter_entries: int = 2**15
     tuned_atomic_elements: int = 2**20
@@ -94,11 +93,14 @@ class Costs:
     # Scans. A scan is left to stock if it is both small and short.
     small_scan_elements: int = 2**16
     short_scan_length: int = 128
+    shortest_row: int = 4  # A shorter one leaves most of a thread's vector unused.
+    small_transposing_elements: int = 2**19  # Stock's strided accesses then cost next to nothing.
     tuned_scan_elements: int = 2**22
     stock_row_length: int = 8192  # Stock scans a row up to this length at full speed.
     # Few lanes are cut into tiles that look back, from these lengths on.
     split_row_words: int = 2**15
     split_column_length: int = 2**11
+    split_transposing_length: int = 2**8  # Each tile of such a walk takes several times as long.
     shared_scan_words: int = 6  # Beyond this, a shared launch costs too many registers.
     # How many lanes, or bytes of lanes, an SM needs to be busy.
     rows_per_sm: int = 2

@@ -12,6 +12,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from .. import report
+from ..workarounds.second_update import would_race
 from ..workarounds.stock_kernel import StockKernel
 from .buffers import LaunchBuffer
 from .codegen import KernelWriter
@@ -42,7 +43,7 @@ class Scheduling(TritonScheduling):
             not buffer.results or second.has_aliasing_or_mutation()
         ):
             return False
-        return super().can_fuse(first, second, *args, **kwargs)
+        return not would_race(first, second) and super().can_fuse(first, second, *args, **kwargs)
 
     can_fuse_vertical = can_fuse_horizontal = can_fuse
 

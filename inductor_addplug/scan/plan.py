@@ -59,7 +59,9 @@ def _split_bounds(problem: ScanProblem, gpu: Gpu, along_rows: bool) -> tuple[int
         supply = costs.few_scalar_lane_bytes_per_sm if is_slow else costs.few_lane_bytes_per_sm
         return supply * gpu.sm_count // max(problem.itemsize, 2), costs.split_column_length
     together = fewest_lanes(problem)
-    length = costs.split_row_words // problem.words if together == 1 else costs.split_column_length
+    length = (
+        costs.split_row_words // problem.words if together == 1 else costs.split_transposing_length
+    )
     return costs.rows_per_sm * gpu.sm_count * together - 1, length + 1
 
 
@@ -78,14 +80,17 @@ def _runs_along_rows(problem: ScanProblem) -> bool:
 
 
 def _refusal(problem: ScanProblem, gpu: Gpu) -> Refusal | None:
-    is_short = problem.length <= gpu.costs.short_scan_length
-    if is_short and problem.elements < gpu.costs.small_scan_elements:
+    costs, along_rows = gpu.costs, _runs_along_rows(problem)
+    if problem.length <= costs.short_scan_length and problem.elements < costs.small_scan_elements:
         return Refusal("it is too small to gain")
     if not stock_copes(problem, gpu):
         return None
-    if not _runs_along_rows(problem) and problem.inner * problem.itemsize < SECTOR_BYTES:
+    if not along_rows and problem.inner * problem.itemsize < SECTOR_BYTES:
         return Refusal("its lanes are many, but too narrow to gain from vectors")
-    if problem.is_strided:
+    if along_rows and problem.length < costs.shortest_row:
+        return Refusal("its rows are too short to gain from vectors")
+    is_small = problem.elements < costs.small_transposing_elements
+    if problem.is_strided or (is_small and along_rows and fewest_lanes(problem) > 1):
         return Refusal("its operands and its result differ in layout, which stock tiles better")
     if problem.beside_reduction:
         return Refusal("stock runs it in one kernel with a reduction over the same axis")

@@ -1,7 +1,7 @@
 """The microseconds that each part of a plan takes. `benchmarks/calibrate.py` measures the terms."""
 
 from ..graph.nodes import accumulator_type
-from ..hardware.targets import SECTOR_BYTES, Gpu
+from ..hardware.targets import SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from ..settings import Settings
 from .problem import ScatterProblem
 from .tiling import segment_tiles, single_launch_tile, stays_cached
@@ -54,18 +54,20 @@ def atomics(problem: ScatterProblem, gpu: Gpu, replicas: int) -> float:
     return problem.entries * (costs.atomic_entry + problem.sectors * sector) + moved * costs.byte
 
 
-def shared_reduction(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> float:
-    """What is saved if a reduction over the messages joins the scatter's kernel."""
-    read = problem.streams * problem.entries * problem.width * problem.dtype.itemsize
-    return problem.beside_reduction * (launch(gpu, settings) + read * gpu.costs.byte)
-
-
 def single_launch(problem: ScatterProblem, gpu: Gpu) -> float:
     """Its many short programs start while the base is being read and written."""
     tile = single_launch_tile(problem)
     programs = -(-problem.rows // tile["ROWS"]) * -(-problem.width // tile["COLUMNS"])
     hidden = 2 * problem.cells * problem.dtype.itemsize * gpu.costs.byte
     starting = max(programs * gpu.costs.single_launch_program - hidden, 0)
-    # If all entries of a batch go to one row, one warp takes them in turn.
-    each = gpu.costs.serial_entry if problem.streams <= 1 else gpu.costs.serial_entry_of_several
-    return starting + segments(problem, gpu, 0) + problem.batch_entries * each
+    return starting + segments(problem, gpu, 0) + lone_hub(problem, gpu)
+
+
+def lone_hub(problem: ScatterProblem, gpu: Gpu) -> float:
+    """If all entries of a batch go to one row of a single launch, one warp takes them in turn."""
+    costs, whole = gpu.costs, VECTOR_BYTES // problem.dtype.itemsize
+    vector = 1 if problem.strided else min(whole, problem.width & -problem.width)
+    columns = single_launch_tile(problem)["COLUMNS"]
+    loads = max(problem.streams, 1) * -(-columns // (WARP * vector))
+    is_simple = problem.streams <= 1 and loads <= 2
+    return problem.batch_entries * (costs.serial_entry if is_simple else loads * costs.serial_load)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from .. import report
 from ..graph.laziness import fused_gathers, fused_operands, is_expanding
+from ..graph.nodes import has_gaps, readers
 from ..graph.shapes import is_empty
 from ..hardware.targets import Gpu
 from ..inductor.buffers import reader, stored
@@ -125,6 +126,9 @@ def _plan_in_place(
 ) -> InPlace | None:
     # Fresh zeros are better never stored than stored and then updated.
     if site.base is None or site.base.target is torch.ops.aten.full.default:
+        return None
+    # The caller would see the gaps of the base in the result.
+    if has_gaps(site.base) and any(user.op == "output" for user in readers(site.node)):
         return None
     is_input = site.base.op != "call_function" or bool(copies_into(site.base))
     return plan_in_place(problem_of(site), otherwise, is_input, gpu, settings)

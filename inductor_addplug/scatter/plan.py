@@ -171,8 +171,7 @@ def plan_in_place(
         sorting = isinstance(otherwise, Ordered) * estimates.sort(problem, gpu, settings)
         other = _time(problem, otherwise, gpu, settings) + sorting + saved
         return plan if may_grow_sparse or _time(problem, plan, gpu, settings) < other else None
-    is_paired = _fits_one_launch(problem, problem.entries, costs.paired_entries, settings)
-    if is_input and is_paired and isinstance(otherwise, SingleLaunch):
+    if is_input and isinstance(otherwise, SingleLaunch) and _pairs_entries(problem, gpu, settings):
         return replace(otherwise, in_place=True)
     is_large_table = settings.as_if_large or problem.cells >= costs.sparse_cells_in_place
     is_sparse = problem.rows >= costs.sparse_rows_per_entry_in_place * problem.entries
@@ -210,7 +209,7 @@ def _plan_touched_rows(
     problem: ScatterProblem, gpu: Gpu, settings: Settings
 ) -> TouchedRows | SingleLaunch:
     reason = "few entries for a large table, so only their rows are visited"
-    if _fits_one_launch(problem, problem.entries, gpu.costs.paired_entries, settings):
+    if _pairs_entries(problem, gpu, settings):
         return SingleLaunch(reason, in_place=True)
     return TouchedRows(
         reason, _is_large(problem, gpu, settings), _hoists_apart(problem, gpu, settings)
@@ -242,7 +241,7 @@ def _plan_unordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Un
     """The best plan that shares no sort, if there is one."""
     if problem.fetches or problem.in_softmax:
         return None
-    costs, plans = gpu.costs, list[Unordered]()
+    plans = list[Unordered]()
     if _order_matters(problem, settings):
         are_few_bins = private_region(gpu, settings).holds(problem)
         if problem.is_fixed and are_few_bins and _may_be_private(problem, settings):
@@ -251,11 +250,7 @@ def _plan_unordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Un
             return None
     elif may_use_atomics(problem):
         plans.append(_plan_atomics(problem, gpu, settings))
-    most = costs.single_launch_entries
-    # One warp would take all of a hub's strided loads in turn.
-    is_slow = problem.strided and bool(plans)
-    fits = problem.fixed_output and _fits_one_launch(problem, problem.batch_entries, most, settings)
-    if fits and not is_slow:
+    if problem.fixed_output and _fits_one_launch(problem, gpu, settings):
         plans.append(SingleLaunch("each row has few entries to look through, in one launch"))
     is_direct = any(isinstance(plan, Atomics) and plan.direct for plan in plans)
     if _is_sparse(problem, gpu) and not (is_direct or may_become_private(problem, gpu, settings)):
@@ -268,10 +263,21 @@ def _plan_unordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Un
     return min(plans, key=lambda plan: _time(problem, plan, gpu, settings), default=None)
 
 
-def _fits_one_launch(problem: ScatterProblem, entries: int, most: int, settings: Settings) -> bool:
+def _fits_one_launch(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> bool:
     """Each row looks at every entry, so they may not grow. It sums in turn, unlike a hub."""
+    most = gpu.costs.single_launch_entries
     most = min(most, HUB - 1) if _order_matters(problem, settings) else most
-    return problem.fixed_entries and entries <= most and settings.strategy != "TouchedRows"
+    return problem.fixed_entries and problem.batch_entries <= most
+
+
+def _pairs_entries(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> bool:
+    """In place all entries form one batch, whose hub must not take longer than a sort would."""
+    whole = replace(problem, batches=1)
+    sorting = gpu.costs.radix_latency + estimates.launch(gpu, settings)
+    is_quick = estimates.lone_hub(whole, gpu) <= sorting
+    return (
+        is_quick and _fits_one_launch(whole, gpu, settings) and settings.strategy != "TouchedRows"
+    )
 
 
 def _is_sparse(problem: ScatterProblem, gpu: Gpu) -> bool:
@@ -319,9 +325,6 @@ def _time(problem: ScatterProblem, plan: ScatterPlan, gpu: Gpu, settings: Settin
             return 2 * launch + estimates.segments(problem, gpu, rows=0)
         case SingleLaunch():
             return launch + estimates.single_launch(problem, gpu)
-        case Atomics(in_stock_loop=True):
-            ours = _time(problem, replace(plan, in_stock_loop=False), gpu, settings)
-            return ours - estimates.shared_reduction(problem, gpu, settings)
         case Atomics(direct=True):
             return 2 * launch + estimates.atomics(problem, gpu, replicas=0)
         case Atomics(replicas=replicas):

@@ -10,6 +10,7 @@ from ..graph.building import call, evaluate
 from ..graph.laziness import fused_gathers, fused_operands, is_read_by_backward
 from ..graph.nodes import (
     aliases,
+    has_gaps,
     has_true_strides,
     in_backward,
     is_alias,
@@ -41,8 +42,10 @@ def save_with_true_strides(scatters: Sequence[Node]) -> None:
 def _saved_copy(node: Node) -> Node:
     """It is dense, and keeps the order of the axes, which all later results follow."""
     place, shape = node.next, value(node).shape
-    # A clone that changes no stride is dropped, so axes of size one go last.
-    order = sorted(memory_order(value(node)), key=lambda axis: is_one(shape[axis]))
+    order = list(memory_order(value(node)))
+    # A clone that changes no stride is dropped, so a dense tensor's axes of size one go last.
+    if not has_gaps(node):
+        order.sort(key=lambda axis: is_one(shape[axis]))
     turned = call(place, node, aten.permute.default, node, order)
     copy = call(place, node, aten.clone.default, turned, memory_format=torch.contiguous_format)
     copy.meta["recompute"] = CheckpointPolicy.MUST_SAVE

@@ -24,6 +24,7 @@ STOCK = {"addplug.disable": "all", "cpu_backend": "triton"}
 _SMALL_CARD = {
     **{"sm_count": 2, "long_radix_sort_entries": 0, "sparse_cells": 256},
     **{"split_row_words": 64, "split_column_length": 32, "stock_loop_elements": 0},
+    **{"split_transposing_length": 32, "small_transposing_elements": 0},
     **{"python_launch": 0.001, "sort_latency": 0.002, "radix_latency": 0.002},
 }
 

@@ -41,6 +41,7 @@ INTERPRETED = {
     "FLIP_OF_RESHAPE": ["flip_of_reshape"],
     "RECOMPUTE_AFTER_OVERWRITE": ["recompute_after_overwrite"],
     "RETURNED_VIEWS": ["returned_view"],
+    "SECOND_UPDATE": ["second_update"],
     "SAVED_FALSE_STRIDES": ["saved_false_strides"],
     "SAVED_FIXED_STRIDES": ["saved_fixed_strides"],
     "COPIED_ORIGINAL_ATEN": ["copied_original_aten"],
@@ -238,6 +239,20 @@ def recompute_after_overwrite():
         return result
 
     return _gradient_differs(fn, torch.arange(8.0), torch.ones(8))
+
+
+def second_update():
+    """The second update of a buffer shares a kernel with reads of its other places."""
+
+    def fn(x, y):
+        y.mul_(2)
+        return x.add_(x.flip(0)) * 1
+
+    def result(run):
+        whole = torch.arange(4001.0)
+        return run(whole[:-1], whole[1:])
+
+    return not torch.equal(result(_compile(fn)), result(fn))
 
 
 def saved_false_strides():
