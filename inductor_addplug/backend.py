@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -159,7 +160,16 @@ def _cache_key(settings: Settings, patches: Mapping[str, Any], inputs: Sequence[
         must_repeat = with_torch_modes(settings).deterministic
     sizes = [size_hint(one) for one in inputs if must_repeat and isinstance(one, torch.SymInt)]
     facts = _source_hash(), settings, interpreting(), sorted(map(str, bounded_symbols())), sizes
-    return None if report.is_watched() else repr(facts)
+    return None if report.is_watched() else repr((facts, _shared_memory(inputs)))
+
+
+def _shared_memory(inputs: Sequence[Any]) -> list[list[tuple[int, Any]]]:
+    """The inputs of each storage that has several. Torch's own key would miss that they overlap."""
+    places = defaultdict(list)
+    for number, one in enumerate(inputs):
+        if isinstance(one, torch.Tensor) and torch._C._has_storage(one):
+            places[one.untyped_storage()._cdata].append((number, one.storage_offset()))
+    return [sharing for sharing in places.values() if len(sharing) > 1]
 
 
 @cache

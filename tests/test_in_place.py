@@ -250,3 +250,14 @@ def test_a_second_update_of_shared_inputs_reads_the_values_before_it(update):
 
     whole = rand(9001)
     check(fn, whole[:-1], whole[1:], picks(9000, 50), runs="atomic_rows", slack=100)
+
+
+def test_overlapping_inputs_are_not_served_the_cached_graph_of_separate_ones():
+    def fn(x, y, index):
+        x.index_add_(0, index, y[:5] * 2)
+        return y * 2
+
+    whole, index = rand(41), picks(40, 5)
+    for y in whole[:40].clone(), whole[1:]:
+        torch.compiler.reset()
+        check(fn, whole[:40], y, index, runs="atomic_rows")
