@@ -254,8 +254,8 @@ def test_a_second_update_of_shared_inputs_reads_the_values_before_it(update):
 
 def test_overlapping_inputs_are_not_served_the_cached_graph_of_separate_ones():
     def fn(x, y, index):
-        x.index_add_(0, index, y[:5] * 2)
-        return y * 2
+        y.mul_(3)
+        return x.index_add_(0, index, y[:5] * 2) + y
 
     whole, index = rand(41), picks(40, 5)
     for y in whole[:40].clone(), whole[1:]:
