@@ -100,11 +100,11 @@ def test_tuning_adds_in_place_only_once():
 TUNED = {
     "small_add": (lambda x, y: x.add_(y), lambda: [rand(1025, 1025), rand(1025, 1025)]),
     "large_add": (lambda x, y: x.add_(y), lambda: [rand(8193, 8193), rand(8193, 1)]),
-    "columns": (lambda x: x.cumsum(0), lambda: [rand(1025, 2048)]),
-    "flat": (lambda x: x.cumsum(0), lambda: [rand(3_000_017)]),
+    "columns": (lambda x: x.cumsum(0), lambda: [rand(2049, 2048)]),
+    "flat": (lambda x: x.cumsum(0), lambda: [rand(5_000_017)]),
     "graph": (
         lambda x, src, dst: x.index_add_(0, dst, x[src]),
-        lambda: [rand(9001, 256), picks(9001, 400_000), skewed(9001, 400_000)],
+        lambda: [rand(9001, 256), picks(9001, 550_000), skewed(9001, 550_000)],
     ),
 }
 
@@ -214,7 +214,7 @@ class TestPast32Bits:
         assert torch.equal(got, want.to(torch.int8))
 
     @pytest.mark.parametrize(
-        ("count", "template"), [(30, "single_launch"), (300, "sorted_segments")]
+        ("count", "template"), [(30, "single_launch"), (600, "sorted_segments")]
     )
     def test_scatter_into_far_rows(self, count, template):
         table = torch.zeros(2**21 + 9, 1024, dtype=torch.bfloat16, device=DEVICE)
