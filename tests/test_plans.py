@@ -15,15 +15,14 @@ from inductor_addplug.scan.plan import plan_scan
 from inductor_addplug.scan.problem import ScanProblem
 from inductor_addplug.scan.tiling import HEAVIEST
 from inductor_addplug.scatter.detour_plans import plan_with_detours
-from inductor_addplug.scatter.plan import (
+from inductor_addplug.scatter.plan import plan_in_place, plan_scatters
+from inductor_addplug.scatter.plan_types import (
     Atomics,
     Count,
     PrivateReplicas,
     Segments,
     SingleLaunch,
     TouchedRows,
-    plan_in_place,
-    plan_scatters,
 )
 from inductor_addplug.scatter.problem import ScatterProblem
 from inductor_addplug.scatter.tiling import atomic_tiles

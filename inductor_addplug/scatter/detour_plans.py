@@ -7,19 +7,9 @@ from fractions import Fraction
 
 from ..hardware.targets import Gpu
 from ..settings import Settings
-from .plan import (
-    Atomics,
-    Count,
-    Detour,
-    Ordered,
-    ScatterPlan,
-    Segments,
-    may_become_private,
-    may_use_atomics,
-    plan_private,
-    plan_scatters,
-    private_region,
-)
+from .atomic_plans import may_become_private, plan_private, private_region
+from .plan import plan_scatters
+from .plan_types import Atomics, Count, Detour, Ordered, ScatterPlan, Segments
 from .problem import Region, ScatterProblem
 
 _FACTORS = [2**bits for bits in range(1, 24)]  # by which a size may move
@@ -34,7 +24,7 @@ def plan_with_detours(
     if settings.deterministic:  # Whichever graph serves a call, its sizes must take the same way.
         private = Detour(plan_private(gpu, settings), (private_region(gpu, settings),))
         detours = {one: private for one in ordered if may_become_private(one, gpu, settings)}
-    elif has_ordering or settings.strategy or not all(map(may_use_atomics, ordered)):
+    elif has_ordering or settings.strategy or not all(one.may_use_atomics for one in ordered):
         detours = {}  # Atomics gain only if they spare the sort.
     else:
         detours = _atomic_detours(ordered, gpu, settings)

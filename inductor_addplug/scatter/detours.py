@@ -7,7 +7,7 @@ from torch._inductor import ir
 
 from ..inductor.gates import SHUT, Gate, in_order
 from ..sites.scatter import ScatterSite
-from .plan import Count, ScatterPlan, Segments
+from .plan_types import Count, ScatterPlan, Segments
 
 
 def detour_gate(site: ScatterSite, plan: ScatterPlan) -> Gate:

@@ -27,7 +27,8 @@ from .detour_plans import plan_with_detours
 from .detours import sort_gate
 from .lazy_messages import keep_lazy, lazy_messages
 from .operands import Operands, Tensors
-from .plan import (
+from .plan import plan_in_place
+from .plan_types import (
     Atomics,
     Count,
     InPlace,
@@ -39,7 +40,6 @@ from .plan import (
     Segments,
     SingleLaunch,
     TouchedRows,
-    plan_in_place,
 )
 from .problem import problem_of
 from .shared_passes import claim_shared_passes

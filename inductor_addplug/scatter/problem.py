@@ -69,9 +69,24 @@ class ScatterProblem:
         return self.entries // (gpu.costs.entries_per_replica_row * self.rows)
 
     @property
-    def has_atomic(self) -> bool:
-        """Whether the hardware can combine a value into memory. Otherwise entries are sorted."""
-        return self.combiner in ("sum", "mean", "amax", "amin")
+    def may_use_atomics(self) -> bool:
+        """Whether the hardware can combine each value into memory. Otherwise entries are sorted."""
+        is_plain = not (self.fetches or self.in_softmax or self.sums_in_stages)
+        return is_plain and self.combiner in ("sum", "mean", "amax", "amin")
+
+    @property
+    def is_plain_sum(self) -> bool:
+        return self.combiner == "sum" and self.include_self
+
+    @property
+    def adds_directly(self) -> bool:
+        """Whether atomics on the result itself are as exact as those on accumulators."""
+        return self.is_plain_sum and self.dtype == accumulator_type(self.dtype)
+
+    @property
+    def compares_directly(self) -> bool:
+        is_extreme = self.combiner in ("amax", "amin") and self.include_self
+        return is_extreme and self.dtype == accumulator_type(self.dtype)
 
 
 @dataclass(frozen=True)

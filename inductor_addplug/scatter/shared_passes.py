@@ -14,7 +14,7 @@ from ..passes.siblings import group_siblings, merge_calls
 from ..passes.softmax import EdgeSoftmax, with_dot_products
 from ..sites.scatter import ScatterSite, by_destinations
 from .operands import Operands, Tensors
-from .plan import Segments
+from .plan_types import Segments
 from .siblings import messages_of
 from .sort.nodes import SharedOrdering
 from .strategies.segmented import sum_segments

@@ -16,7 +16,7 @@ from ..inductor.retarget import Lowered, retarget
 from ..passes.siblings import group_siblings, merge_nodes
 from ..sites.scatter import ScatterSite
 from .operands import Operands, Tensors
-from .plan import Atomics, ScatterPlan
+from .plan_types import Atomics, ScatterPlan
 from .strategies.atomic import add_atomically
 
 

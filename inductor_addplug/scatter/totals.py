@@ -19,7 +19,8 @@ from ..hardware.targets import Gpu
 from ..settings import Settings
 from ..sites.gathers import RowGather, as_vector, read_gather
 from ..sites.scatter import ScatterSite
-from .plan import Segments, plan_scatters
+from .plan import plan_scatters
+from .plan_types import Segments
 from .problem import problem_of
 from .siblings import messages_of
 from .sort.layout import PIECE

@@ -19,7 +19,8 @@ from ...hardware.targets import Gpu
 from ...settings import Settings
 from ...sites.gathers import as_vector
 from ...sites.scatter import ScatterSite, by_destinations
-from ..plan import Ordered, plan_scatters
+from ..plan import plan_scatters
+from ..plan_types import Ordered
 from ..problem import problem_of
 from .nodes import SharedOrdering, insert_sort, read_sort, sort_index
 

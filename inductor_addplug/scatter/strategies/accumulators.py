@@ -15,8 +15,9 @@ from ...inductor.gates import OPEN, Gate, if_open
 from ...inductor.launch import Launch, Pointer, Producer, dense_layout
 from ...inductor.sizes import Expr, ceil_div
 from ...monoids import State
+from ..atomic_plans import ATOMIC_VECTOR, pads_rows
 from ..operands import Finish, Load, Operands
-from ..plan import ATOMIC_VECTOR, Atomics, PrivateReplicas, pads_rows
+from ..plan_types import Atomics, PrivateReplicas
 
 _INLINE_REPLICAS = 8  # The finishing kernel reads at most so many for one element.
 _REPLICA_FAN_IN = 64

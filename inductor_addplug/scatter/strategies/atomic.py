@@ -17,7 +17,7 @@ from ...inductor.launch import Decision, Function, Launch, Pointer, Producer, fi
 from ...inductor.sizes import Expr, ceil_div, size_hint
 from ..eviction import load_evictions
 from ..operands import Operands
-from ..plan import Atomics, PrivateReplicas
+from ..plan_types import Atomics, PrivateReplicas
 from ..tiling import ATOMIC_WIDTHS, atomic_tiles, has_few_rows, private_tile
 from .accumulators import Accumulators
 

@@ -19,7 +19,8 @@ from ...settings import Settings
 from ...sites.scatter import ScatterSite
 from ..bag_gradient import bag_of_each_lookup
 from ..operands import Operands, Tensors
-from ..plan import Segments, plan_bags
+from ..plan import plan_bags
+from ..plan_types import Segments
 from ..problem import problem_of
 from ..sort.ordering import Ordering
 from .segmented import sum_segments

@@ -12,7 +12,7 @@ from ...inductor.launch import Decision, Launch, Producer, dense_layout
 from ...inductor.sizes import Expr, ceil_div, ravel
 from ..heads import Heads
 from ..operands import Operands
-from ..plan import Ranks, Replay
+from ..plan_types import Ranks, Replay
 from ..sort.ordering import Ordering
 from ..tiling import segment_tiles
 

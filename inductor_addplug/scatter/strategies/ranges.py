@@ -20,7 +20,8 @@ from ...inductor.sizes import Expr, unravel
 from ...settings import Settings
 from ...sites.scatter import ScatterSite
 from ..operands import Operands, Tensors
-from ..plan import Segments, plan_ranges
+from ..plan import plan_ranges
+from ..plan_types import Segments
 from ..problem import problem_of
 from ..sort.ordering import Ordering
 from .segmented import sum_segments

@@ -23,7 +23,7 @@ from ..detours import detour_gate
 from ..eviction import load_evictions, store_eviction
 from ..heads import Heads
 from ..operands import Load, Operands, Target
-from ..plan import Count, Segments, TouchedRows
+from ..plan_types import Count, Segments, TouchedRows
 from ..sort.layout import FAN_IN, PIECE
 from ..sort.ordering import Ordering
 from ..tiling import segment_tiles

@@ -10,7 +10,7 @@ from ...inductor.launch import Decision, Launch, Pointer, Producer
 from ...inductor.sizes import Expr
 from ..heads import Heads
 from ..operands import Operands, Place
-from ..plan import SingleLaunch
+from ..plan_types import SingleLaunch
 from ..tiling import single_launch_tile
 
 

@@ -22,7 +22,7 @@ from ...passes.softmax import EdgeSoftmax, Factor
 from ...sites.formulas import ENTRY, ROW, Leaf, column_axes, holds_sum, result_of
 from ..heads import Heads
 from ..operands import Target
-from ..plan import Segments
+from ..plan_types import Segments
 from ..sort.nodes import SharedOrdering
 from .segmented import Pass, run_pass
 

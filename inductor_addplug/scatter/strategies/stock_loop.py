@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V, ops
 from ... import report
 from ...inductor.sizes import Expr, ravel
 from ..operands import Operands
-from ..plan import Atomics
+from ..plan_types import Atomics
 from .accumulators import Accumulators
 
 
