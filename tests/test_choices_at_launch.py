@@ -9,6 +9,7 @@ import pytest
 import torch
 from support.bounds import checked_accesses
 from support.harness import (
+    DEVICE,
     check,
     compare,
     compilations,
@@ -99,6 +100,26 @@ def histogram(bins, index, values):
     return bins.index_add(0, index, values)
 
 
+@pytest.mark.parametrize("first", [0, pytest.param(1, marks=slow)], ids=["sparse", "dense"])
+def test_an_update_in_place_sorts_only_while_its_entries_are_few(first):
+    def update(table, index, values):
+        table.index_add_(0, index, values)
+        return table[:2] * 2
+
+    sizes = [(900, 7), (11, 700)]
+    calls = [(rand(rows, 3).half(), skewed(rows, n), rand(n, 3).half()) for rows, n in sizes]
+    found = templates_by_call(update, [calls[first], calls[1 - first]], options={})
+    assert found[first] == ["radix_sort", "sorted_segments"]
+    assert found[1 - first] == ["cellwise", "atomic_rows", "cellwise"]
+
+
+@slow
+def test_an_update_with_one_entry_for_each_row_never_sorts():
+    calls = [(rand(rows).half(), picks(rows, rows), rand(rows).half()) for rows in (9, 300)]
+    found = templates_by_call(torch.Tensor.index_add_, [(a, 0, *b) for a, *b in calls], options={})
+    assert all("atomic_rows" in names and "radix_sort" not in names for names in found)
+
+
 @slow
 @pytest.mark.parametrize("first", [(700, 50), (5, 900)], ids=str)
 def test_repeatable_bits_do_not_depend_on_the_graph_that_serves_a_call(deterministic, first):
@@ -172,6 +193,32 @@ def test_a_nan_of_either_sign_wins_an_atomic_on_the_result(reduce, dtype):
     index[:2], values[0], values[1] = index.new_tensor([2, 3]), math.nan, -math.nan
     fn = lambda base, index, values: base.scatter_reduce(0, index, values, reduce)  # noqa: E731
     assert len(check(fn, base, index, values, runs="atomic_rows", options={}).kernels) == 2
+
+
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+def test_an_extreme_that_skips_its_ties_still_orders_the_two_zeros(reduce):
+    winner = 0.0 if reduce == "amax" else -0.0
+    base, values = rand(9).fill_(-winner), rand(600).fill_(winner)
+    fn = lambda base, index, values: base.scatter_reduce(0, index, values, reduce)  # noqa: E731
+    (result,) = check(fn, base, picks(9, 600), values, runs="atomic_rows", options={}).outputs
+    assert torch.equal(result.signbit(), values[:9].signbit())
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="the interpreter has no C++ wrapper")
+def test_a_cpp_wrapper_chooses_its_kernels_at_each_call():
+    def fn(x, source, destination, weight, table):
+        table.index_add_(0, destination, weight.half())
+        return mean_of_neighbours(x, source, destination, weight), x.cumsum(0)
+
+    def graph(nodes, edges, width):
+        x, weight = picks(3, nodes, width).float(), picks(2, edges).float()
+        return x, picks(nodes, edges), picks(nodes, edges), weight, weight.new_ones(nodes).half()
+
+    compiled, before = plugged(fn, dynamic=True, options={"cpp_wrapper": True}), compilations()
+    sizes = [(9000, 2**20, 128), (70_000, 40, 5), (30, 500, 21)]
+    first, *_ = [compare(compiled, fn, graph(*call), slack=20) for call in sizes]
+    assert compilations() == before + 1
+    assert all(name in first.code for name in ("sorted_segments", "atomic_rows", "lookback"))
 
 
 def test_the_status_of_a_heavy_repeatable_scan_has_room_for_its_small_tiles(deterministic):

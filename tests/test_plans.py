@@ -11,7 +11,7 @@ from inductor_addplug.add.plan import plan_add
 from inductor_addplug.add.problem import AddProblem, OperandLayout
 from inductor_addplug.hardware.targets import H100, WARP, Gpu
 from inductor_addplug.report import Refusal
-from inductor_addplug.scan.plan import plan_scan
+from inductor_addplug.scan.plan import plan_scan, stock_copes
 from inductor_addplug.scan.problem import ScanProblem
 from inductor_addplug.scan.tiling import HEAVIEST
 from inductor_addplug.scatter.detour_plans import plan_with_detours
@@ -226,6 +226,12 @@ def test_a_transposing_scan_of_few_lanes_is_split_or_left_to_stock():
 
     split = plans(900)[0]
     assert isinstance(plans(50), Refusal) and split.shortest <= 1500 and split.most_lanes >= 900
+
+
+@pytest.mark.parametrize("is_crossed", [False, True])
+def test_stock_needs_many_more_long_rows_if_it_must_read_across_them(is_crossed):
+    problem = ScanProblem(500, 40_000, 1, 4, lanes_contiguous=is_crossed)
+    assert stock_copes(problem, H100) != is_crossed
 
 
 @pytest.mark.parametrize(("length", "is_taken"), [(2, False), (4, True)])

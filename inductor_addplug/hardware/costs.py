@@ -74,6 +74,9 @@ class Costs:
     sparse_rows_per_entry: int = 16
     sparse_cells_in_place: int = 2**22
     sparse_rows_per_entry_in_place: int = 4
+    # A dynamic graph skips that sort for a call that lies within both of these bounds.
+    dense_width: int = 16
+    dense_cells_per_entry: int = 16
 
     # Sorts, and sums over what is sorted.
     counting_programs_per_sm: int = 4

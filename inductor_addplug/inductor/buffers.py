@@ -166,7 +166,7 @@ def filled(
 
 
 def cellwise(values: Producer, **fields: Any) -> Launch:
-    """Hands values by row and column to the consumers, or stores them in the array `cells`."""
+    """Hands values by row and column to the consumers, the array `cells` or the update `table`."""
     rows, width = values.extents
     return Launch(
         "cellwise",

@@ -68,11 +68,12 @@ def _split_bounds(problem: ScanProblem, gpu: Gpu, along_rows: bool) -> tuple[int
 def stock_copes(problem: ScanProblem, gpu: Gpu) -> bool:
     """Whether the lanes are so many or so short that stock's kernel keeps the card busy."""
     costs = gpu.costs
-    if _runs_along_rows(problem):
-        has_many_rows = problem.lanes >= costs.rows_per_sm * gpu.sm_count
-        return has_many_rows or problem.length <= costs.stock_row_length
-    has_many_columns = problem.lanes >= costs.stock_columns_per_sm * gpu.sm_count
-    return has_many_columns or problem.length <= costs.short_scan_length
+    along_rows = _runs_along_rows(problem)
+    # Its kernel follows the operands, and needs many more lanes if it must read across them.
+    reads_rows = along_rows and not problem.lanes_contiguous
+    lanes_per_sm = costs.rows_per_sm if reads_rows else costs.stock_columns_per_sm
+    longest = costs.stock_row_length if along_rows else costs.short_scan_length
+    return problem.lanes >= lanes_per_sm * gpu.sm_count or problem.length <= longest
 
 
 def _runs_along_rows(problem: ScanProblem) -> bool:

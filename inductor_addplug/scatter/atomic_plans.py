@@ -7,7 +7,7 @@ import torch
 from ..hardware.targets import SECTOR_BYTES, WARP, Gpu
 from ..hardware.tiles import floor_pow2
 from ..settings import Settings
-from .plan_types import Atomics, PrivateReplicas, ScatterPlan
+from .plan_types import Atomics, Detour, PrivateReplicas, ScatterPlan
 from .problem import Region, ScatterProblem
 from .thresholds import counts_as_large, counts_as_sparse, order_matters, tunes
 
@@ -27,6 +27,20 @@ def plan_atomics(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Atomi
         "few, contended bins" if is_contended else "atomics cost less than ordering the entries"
     )
     return in_best_loop(problem, Atomics(reason, large, tune, replicas, direct), gpu, settings)
+
+
+def dense_detour(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Detour | None:
+    """For the calls that send a table so many narrow entries that its rows are best all visited."""
+    is_allowed = problem.may_use_atomics and not order_matters(problem, settings)
+    if problem.is_fixed or settings.strategy or not is_allowed:
+        return None
+    costs = gpu.costs
+    # An output that cannot shrink is too large to be contended.
+    replicas = 1 if problem.fixed_output else costs.replicas_of_growing_rows
+    reason = "at these sizes atomics cost less than a sort"
+    plan = Atomics(reason, large=True, tune=False, replicas=replicas)
+    region = Region(most_width=costs.dense_width, most_cells_per_entry=costs.dense_cells_per_entry)
+    return Detour(plan, (region,))
 
 
 def in_best_loop(problem: ScatterProblem, plan: Atomics, gpu: Gpu, settings: Settings) -> Atomics:

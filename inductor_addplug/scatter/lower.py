@@ -204,7 +204,7 @@ def _update(site: ScatterSite, gpu: Gpu, tensors: Tensors, plan: InPlace) -> ir.
     dtype = index_type([site.row_count, site.entry_count])
     radix = plan_radix(operands.problem, gpu, touched_rows_only=True)
     counters = reserve({}, radix, site, [site], dtype)
-    _, ordering = sort(operands, radix, counters())
+    _, ordering = sort(operands, radix, counters(), when=sort_gate([site], [plan]))
     return segmented.sum_segments([operands], plan, ordering, table)[0]
 
 

@@ -10,6 +10,7 @@ from ..report import Refusal
 from ..settings import Settings
 from . import estimates
 from .atomic_plans import (
+    dense_detour,
     in_best_loop,
     may_be_private,
     may_become_private,
@@ -150,9 +151,9 @@ def _plan_touched_rows(
     reason = "few entries for a large table, so only their rows are visited"
     if _pairs_entries(problem, gpu, settings):
         return SingleLaunch(reason, in_place=True)
-    return TouchedRows(
-        reason, counts_as_large(problem, gpu, settings), _hoists_apart(problem, gpu, settings)
-    )
+    large = counts_as_large(problem, gpu, settings)
+    hoists_apart = _hoists_apart(problem, gpu, settings)
+    return TouchedRows(reason, large, hoists_apart, detour=dense_detour(problem, gpu, settings))
 
 
 def _plan_ordered(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Ordered:

@@ -52,6 +52,7 @@ class TouchedRows:
     large: bool
     hoists_apart: bool
     tune: bool = False  # Tuning would copy the table.
+    detour: Detour | None = None
 
 
 @dataclass(frozen=True)

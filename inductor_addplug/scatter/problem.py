@@ -97,12 +97,15 @@ class Region:
     most_entries: int | None = None
     most_width: int | None = None
     most_cells: int | None = None
+    most_cells_per_entry: int | None = None
     fewest_rows_per_entry: Fraction | None = None
 
     def orders(self, rows: Any, entries: Any, width: Any) -> list[tuple[Any, Any]]:
         """Pairs in which the first is at least the second. The sizes may be symbolic."""
         pairs = [(entries, self.fewest_entries), (self.most_entries, entries)]
         pairs += [(self.most_width, width), (self.most_cells, rows * width)]
+        if self.most_cells_per_entry:
+            pairs.append((self.most_cells_per_entry * entries, rows * width))
         if ratio := self.fewest_rows_per_entry:
             pairs.append((rows * ratio.denominator, entries * ratio.numerator))
         return [pair for pair in pairs if None not in pair]

@@ -119,6 +119,17 @@ CASES = [
         add_rows,
         lambda: (whole(999, 67).half(), skewed(999, 77), whole(77, 67).half()),
     ),
+    case(
+        "cellwise",
+        add_rows,
+        lambda: (whole(37, 3).half(), skewed(37, 701), whole(701, 3).half()),
+        dynamic=True,
+    ),
+    case(
+        "atomic_rows",
+        lambda table, index, rows: table.index_reduce(0, index, rows, "amax"),
+        lambda: (whole(301, 3), skewed(301, 5003), whole(5003, 3)),
+    ),
     case("cellwise", propagate, lambda: graph(11, 9001, 3), deterministic=True, dynamic=True),
     case(
         "serial_fetch_add",

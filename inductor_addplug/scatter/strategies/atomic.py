@@ -125,6 +125,7 @@ def _emit(updates: Sequence[_Update], when: Gate = OPEN) -> None:
         | {f"replicas{n}": update.replicas for n, update in enumerate(updates)},
         options={
             "atomic": atomic,
+            "bits_type": f"tl.int{8 * dtype.itemsize}",
             "has_vector_atomic": (atomic, dtype) == ("tl.atomic_add", torch.float32)
             and gpu.has_vector_atomics,
             "merges": list(map(merging, updates)),

@@ -84,22 +84,26 @@ def sum_segments(
         row_types=[one.dtype for one in sums],
         finish=finish,
     )
-    return run_pass(work, plan, ordering, table, lambda: _detour(sums, plan))
+    return run_pass(work, plan, ordering, table, lambda: _detour(sums, plan, table))
 
 
-def _detour(sums: Sequence[Operands], plan: Segments | TouchedRows) -> Launch | None:
+def _detour(
+    sums: Sequence[Operands], plan: Segments | TouchedRows, table: ir.TensorBox | None
+) -> Launch | None:
     """Emits all launches of the plan's detour but the last, which finishes the accumulators."""
     first = sums[0]
     if (when := detour_gate(first.site, plan)) is SHUT:
         return None
-    assert isinstance(plan, Segments) and plan.detour
+    assert plan.detour
     loads = [one.by_cell(accumulate(one, plan.detour.plan, when).finished()) for one in sums]
     results = Producer(
         lambda *at: [load(*at) for load in loads],
         [first.rows, first.width],
         *(one.dtype for one in sums),
     )
-    return cellwise(results, space=first.space(), when=when)
+    if table is None:
+        return cellwise(results, space=first.space(), when=when)
+    return cellwise(results, updates={"table": Pointer(table, first.offsets_in(table))}, when=when)
 
 
 def run_pass(
