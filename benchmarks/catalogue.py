@@ -198,9 +198,10 @@ SECTIONS = [
 PARTS = list(dict.fromkeys(section.part for section in SECTIONS))
 MODES = list(dict.fromkeys(mode for section in SECTIONS for mode in section.modes))
 
-# The panels of the headline chart. Each ends with a row that has nothing to gain.
+# The panels of the headline chart. Those with nothing to gain are shown too.
 HEADLINE = {
-    "Training step": [*_TRAINING],
-    "Inference": ["GCN, inference", "DLRM, inference", "transformer, bf16, inference"],
+    "Library models, training": [*_LIBRARY_TRAINING],
+    "Library models, inference": [*_LIBRARY_INFERENCE],
+    "Plain PyTorch models, training": [*_TRAINING],
     "Operators": [_GRAPH, _HALF_GRAPH, _COLUMNS, "cumsum, flat", _ROW_ADD, "add, dense, bf16"],
 }

@@ -39,6 +39,7 @@ _STYLE = {
     "text.parse_math": False,
 }
 _INCHES_A_ROW = 0.25
+_USUAL_GAIN = 10  # Panels whose bars all stay under it share one scale.
 
 Panel = tuple[Callable[[Axes], None], int]  # how to draw it, and its height in rows
 
@@ -48,8 +49,11 @@ def draw(report: Report, folder: Path) -> None:
     charts: dict[str, list[Panel]] = {"headline": [], "wall": [], "memory": []}
     for title, names in report["headline"].items():
         rows = {name: report["rows"].get(name, {}) for name in names}
-        if rows := {name: row for name, row in rows.items() if {"stock", "addplug"} <= row.keys()}:
-            charts["headline"].append((partial(_speed_ups, title, rows), len(rows)))
+        in_device_time = {n: row for n, row in rows.items() if {"stock", "addplug"} <= row.keys()}
+        walls = wall_clocks(rows)
+        if pairs := walls or in_device_time:
+            title += ", wall clock" if walls else ", device time"
+            charts["headline"].append((partial(_speed_ups, title, pairs), len(pairs)))
     for section, rows, modes in sections(report):
         title, panels = section["title"], charts.setdefault(section["part"], [])
         if walls := wall_clocks(rows):
@@ -99,11 +103,16 @@ def _speed_ups(title: str, rows: Rows, axes: Axes) -> None:
         f"{gain:.2f}\N{MULTIPLICATION SIGN}  ({row['stock']:,.0f} → {row['addplug']:,.0f} µs)"
         for gain, row in zip(gains, rows.values(), strict=True)
     ]
-    bars = axes.barh([*map(_short, rows)], gains, height=0.65, color=_MARKS["addplug"][0])
-    axes.bar_label(bars, labels, padding=4)
+    # Bars grow from stock's line on a logarithmic axis, so that one long bar dwarfs no other.
+    lengths = [gain - 1 for gain in gains]
+    axes.barh([*map(_short, rows)], lengths, 0.65, left=1, color=_MARKS["addplug"][0])
+    for place, (gain, label) in enumerate(zip(gains, labels, strict=True)):
+        axes.text(1.03 * max(gain, 1), place, label, va="center")
+    axes.set(xscale="log", xlim=(0.9 * min(1, *gains), max(_USUAL_GAIN, *gains) ** 1.6))
+    axes.xaxis.set_minor_locator(NullLocator())
     axes.axvline(1, color=_MARKS["stock"][0], linewidth=1)
     axes.set_xticks([1], ["stock"], color=_MARKS["stock"][0])
-    axes.set(title=f"{title}: speed-up over stock Inductor", xlim=(0, 1.6 * max(1, *gains)))
+    axes.set(title=f"{title}: speed-up over stock Inductor")
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0)

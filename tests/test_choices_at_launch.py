@@ -207,7 +207,7 @@ def test_an_extreme_that_skips_its_ties_still_orders_the_two_zeros(reduce):
 @pytest.mark.skipif(DEVICE != "cuda", reason="the interpreter has no C++ wrapper")
 def test_a_cpp_wrapper_chooses_its_kernels_at_each_call():
     def fn(x, source, destination, weight, table):
-        table.index_add_(0, destination, weight.half())
+        table.index_add_(0, destination, weight.to(table.dtype))
         return mean_of_neighbours(x, source, destination, weight), x.cumsum(0)
 
     def graph(nodes, edges, width):
