@@ -270,6 +270,18 @@ def test_a_saved_ordering_takes_no_size_from_a_gradient():
     assert len(sorts_of(run.code)) == 2
 
 
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_serial_fetch_add_may_come_first_among_those_that_share_an_ordering(
+    deterministic, is_alone
+):
+    def fn(x, counts, index):
+        found = ops.fetch_add(counts.detach().clone(), index, x.detach()[index])
+        message = x[index] * found
+        return message if is_alone else torch.zeros_like(x).index_add(0, index, message)
+
+    check(fn, rand(9, 4), rand(9, 4), picks(9, 50), runs="serial_fetch_add", grad=True, slack=20)
+
+
 def test_a_saved_ordering_serves_a_second_backward():
     x, edges = rand(9, 5).requires_grad_(), (picks(9, 200), skewed(9, 200))
     total = plugged(differences, options=SEGMENTS)(x, *edges).sum()

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ...graph import building
-from ...graph.nodes import context_of, in_backward
+from ...graph.nodes import context_of, in_backward, value
 from ...graph.shapes import is_empty
 from ...hardware.targets import Gpu
 from ...settings import Settings
@@ -48,16 +48,18 @@ def save_orderings(sites: Sequence[ScatterSite], gpu: Gpu, settings: Settings) -
     for sharing in by_destinations(usable):
         plans = plan_scatters(list(map(problem_of, sharing)), gpu, settings)
         ordered = [s for s, plan in zip(sharing, plans, strict=True) if isinstance(plan, Ordered)]
-        if not ordered or in_backward(ordered[0].node) or not in_backward(ordered[-1].node):
+        # A link wraps one tensor, and a serial `fetch_add` gives two.
+        hosts = [site.node for site in ordered if torch.is_tensor(value(site.node))]
+        if not hosts or in_backward(hosts[0]) or not in_backward(hosts[-1]):
             continue
-        first, last = ordered[0], ordered[-1].node
+        first = ordered[0]
         wraps = all(site.wraps for site in sharing if not in_backward(site.node))
         is_checkpointed = "ac_graph_id" in first.node.meta  # The user wants nothing of it saved.
         index = as_vector(first)
         if index and not is_checkpointed and _serves(sharing, wraps):
             ordering = insert_sort(first, [index], wraps, settings.deterministic)
             ordering.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-            for scatter in (first.node, last):
+            for scatter in (hosts[0], hosts[-1]):
                 arguments = scatter, ordering, wraps, settings.deterministic
                 link = building.call(scatter.next, scatter, link_ordering, *arguments)
                 scatter.replace_all_uses_with(link, delete_user_cb=link.__ne__)
