@@ -117,7 +117,7 @@ CASES = [
     case(
         "single_launch",
         add_rows,
-        lambda: (whole(999, 67).half(), skewed(999, 77), whole(77, 67).half()),
+        lambda: (whole(999, 67).half(), skewed(999, 37), whole(37, 67).half()),
     ),
     case(
         "cellwise",
