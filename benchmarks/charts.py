@@ -39,7 +39,6 @@ _STYLE = {
     "text.parse_math": False,
 }
 _INCHES_A_ROW = 0.25
-_USUAL_GAIN = 10  # Panels whose bars all stay under it share one scale.
 
 Panel = tuple[Callable[[Axes], None], int]  # how to draw it, and its height in rows
 
@@ -108,13 +107,20 @@ def _speed_ups(title: str, rows: Rows, axes: Axes) -> None:
     axes.barh([*map(_short, rows)], lengths, 0.65, left=1, color=_MARKS["addplug"][0])
     for place, (gain, label) in enumerate(zip(gains, labels, strict=True)):
         axes.text(1.03 * max(gain, 1), place, label, va="center")
-    axes.set(xscale="log", xlim=(0.9 * min(1, *gains), max(_USUAL_GAIN, *gains) ** 1.6))
+    if (first := axes.figure.axes[0]) is not axes:
+        axes.sharex(first)
+    axes.set_xscale("log")
+    # The labels need room to the right of the longest bar of any panel.
+    ends = [bar.get_x() + bar.get_width() for panel in axes.figure.axes for bar in panel.patches]
+    axes.set_xlim(0.9 * min(1, *ends), max(2, *ends) ** 1.7)
     axes.xaxis.set_minor_locator(NullLocator())
     axes.axvline(1, color=_MARKS["stock"][0], linewidth=1)
-    axes.set_xticks([1], ["stock"], color=_MARKS["stock"][0])
-    axes.set(title=f"{title}: speed-up over stock Inductor")
+    axes.set_xticks([1], ["stock Inductor"], color=_MARKS["stock"][0])
+    axes.set(title=title)
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.spines[:].set_visible(False)
+    if axes is axes.figure.axes[-1]:
+        axes.set_xlabel("speed-up, on a logarithmic scale")
     axes.tick_params(length=0)
 
 
