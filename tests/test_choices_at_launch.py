@@ -152,6 +152,15 @@ def test_a_repeatable_scan_takes_no_cached_plan_for_other_sizes(deterministic):
     assert (first_tile(40), first_tile(300)) == ("64", "512")
 
 
+def test_a_launch_that_no_size_can_reach_is_left_out():
+    def fn(x):
+        # Lowering the pooling fixes the length, after the scan was planned for any.
+        return x.cumsum(0), torch.nn.functional.adaptive_avg_pool2d(x[None], (3, 5))
+
+    run = check(fn, picks(9, 57, 3).float(), runs="column_walk", dynamic=True)
+    assert "_idle_" not in run.code
+
+
 def test_replicas_shrink_as_the_bins_grow():
     calls = [(rand(rows), picks(rows, 6000), rand(6000)) for rows in (5, 3000)]
     with with_card(cheap_replica_cells=2000):

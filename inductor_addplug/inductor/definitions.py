@@ -46,7 +46,9 @@ def define_and_call(
     kernel: InliningKernel, nodes: Sequence[Any], texts: Sequence[KernelText], gates: Sequence[Gate]
 ) -> int | None:
     """A call runs the first text whose gate is open. Returns the number of the one that is now."""
-    if gates[:1] == [OPEN]:
+    if not gates:  # Sizes that were fixed after planning have shut them all.
+        return None
+    if gates[0] is OPEN:
         _Definition(kernel, nodes, texts[0]).call()
         return 0
     expected = next((number for number, gate in enumerate(gates) if is_open_now(gate)), None)
