@@ -68,6 +68,14 @@ def test_a_cpp_wrapper_gives_an_empty_grid_to_the_kernels_for_other_sizes(found)
     assert code.count("if (grid_0 == 0 ||") == len(grids)
 
 
+def test_the_passes_of_a_long_radix_sort_share_one_downsweep(found):
+    launched, code = found["radix_passes"].values()
+    downsweeps = [name for name in launched if "downsweep" in name]
+    assert len(downsweeps) == 3 and len(set(downsweeps)) == 1
+    low_bits = re.findall(r"^ +call_\w+downsweep_\d+\(.*, (\d+)L*, (?:0|device)", code, re.M)
+    assert low_bits == ["0", "8", "16"]
+
+
 @from_2_12
 def test_each_stream_orders_and_scans_for_itself(found):
     default, first, second = found["streams"]["scatters"]

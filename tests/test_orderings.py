@@ -94,7 +94,7 @@ def test_the_radix_sort_is_stable(deterministic, rows, entries):
     check(slots, index, runs="radix_sort")
 
 
-@pytest.mark.parametrize(("rows", "passes"), [(20, 1), (300, 2)])
+@pytest.mark.parametrize(("rows", "passes"), [(20, 1), (300, 2), (2**16 + 1, 3)])
 @with_card(long_radix_sort_entries=0)
 def test_a_long_radix_sort_takes_two_launches_a_pass(deterministic, rows, passes):
     def fn(x, src, dst):
@@ -103,6 +103,8 @@ def test_a_long_radix_sort_takes_two_launches_a_pass(deterministic, rows, passes
     args = rand(rows, 2), picks(rows, 2100), skewed(rows, 2100)
     run = check(fn, *args, runs="radix_lists", options=SEGMENTS, slack=9)
     assert run.templates[: 2 * passes] == ["radix_upsweep", "radix_downsweep"] * passes
+    # Only the first upsweep has a kernel to itself.
+    assert len(set(run.kernels[1 : 2 * passes])) == min(passes, 2)
 
 
 @with_card(long_radix_sort_entries=0, single_launch_entries=0)

@@ -104,6 +104,10 @@ class KernelWriter:
             size = V.graph.sizevars.simplify(size)
             kind = ": tl.constexpr" if size.is_number else ""
             code.writeline(f"{name}{kind} = {kernel.index_to_str(size)}")
+        for name, number in launch.scalars.items():
+            # Under this name, Inductor does not specialise a kernel for multiples of 16.
+            parameter = kernel.args.seed_offset("load_seed_offset", number)
+            code.writeline(f"{name} = tl.cast({parameter}, tl.int32)")
         for name, array in (self.buffer.arrays if self.buffer else {}).items():
             V.graph.removed_buffers.discard(array.get_name())  # It is written, read or not.
             code.writeline(f"{name} = {kernel.args.output(array.get_name())}")

@@ -98,6 +98,8 @@ class Launch:
     grid: Callable[[Config], Expr]
     sizes: Mapping[str, Expr]
     options: Mapping[str, Any] = field(default_factory=dict)
+    # Numbers that each call passes, so that launches which differ only in them share a kernel.
+    scalars: Mapping[str, int] = field(default_factory=dict)
     # Each is a `Producer`, or a list of them to any depth.
     producers: Mapping[str, Any] = field(default_factory=dict)
     functions: Mapping[str, Function] = field(default_factory=dict)

@@ -1,6 +1,6 @@
 """A template's body as Triton source, with its producers and consumers inlined.
 
-Besides the launch's sizes, functions, arrays and options, a template may use:
+Besides the launch's sizes, scalars, functions, arrays and options, a template may use:
 
     {{ name(i="i_ok", j=None) }}          a producer's value at tensors `i` and `j`, each with its
                                           mask; or, for an update, the address there

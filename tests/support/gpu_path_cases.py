@@ -69,6 +69,21 @@ def baked_choices():
     return offline.generate(lambda x: x.cumsum(0), [meta(2**23)], dynamic=True, options=options)
 
 
+def radix_passes():
+    """A sort by three digits of eight bits. Its scalars are a zero, and one more multiple of 16."""
+
+    def fn(table, index, values):
+        return table.index_add(0, index, values)
+
+    args = meta(2**24), meta(2**20, dtype=INDEX), meta(2**20)
+    torch.use_deterministic_algorithms(True)
+    found = {"launched": null_driver.load(fn, args)()}
+    options = CPP | {"triton.autotune_at_compile_time": True}
+    found["cpp"] = offline.generate(fn, args, options=options)
+    torch.use_deterministic_algorithms(False)
+    return found
+
+
 def streams():
     """For each function, the kernels on each stream. Dynamo marks the nodes as is done here."""
 
@@ -131,6 +146,6 @@ def cpu_arange():
 if __name__ == "__main__":
     null_driver.install()
     cases = [launchers, tuning_block, one_rank, tuned_configs, int32_gather, cpu_arange]
-    cases += [returned_view, baked_choices, stock_candidate]
+    cases += [returned_view, baked_choices, stock_candidate, radix_passes]
     cases += [] if is_before("torch", "2.12") else [streams, cpp_wrapper]
     json.dump({case.__name__: case() for case in cases}, sys.stdout)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import sympy
-from torch._inductor.virtualized import ops
 
 from ...hardware.tiles import Config
 from ...inductor.buffers import as_producer, emit
@@ -36,31 +35,38 @@ def sort_by_passes(
         )
         return emit(launch, device)
 
-    key = Producer(destinations.row, [entries], dtype)
-    entry = Producer(lambda at: ops.index_expr(at, dtype), [entries], dtype)
+    sizes, listed = {"entries": entries, "tiles": tiles}, {"keys": entries, "order": entries}
+    producers = {"key_of": Producer(destinations.row, [entries], dtype)}
     for number in range(plan.passes):
-        sizes = {"entries": entries, "tiles": tiles, "low_bit": number * tile["DIGIT_BITS"]}
-        (counts,) = run(
+        scalars = {"low_bit": number * tile["DIGIT_BITS"]}
+        counts, *first_lists = run(
             "radix_upsweep",
             tile | {"num_warps": _UPSWEEP_WARPS},
             tiles,
-            {"counts": digits * tiles},
+            {"counts": digits * tiles} | ({} if number else listed),
             sizes=sizes | {"counters": counters.tensor.get_numel()},
+            scalars=scalars,
             options={"is_first": number == 0},
-            producers={"key_of": key},
+            producers={"key_of": producers["key_of"]},
             updates={} if number else workspace,
         )
+        # A downsweep is slow to compile. The first reads lists too, so one kernel serves all.
+        producers = _readers(*first_lists) if first_lists else producers
         moved = {"next_keys": entries, "next_order": entries}
         keys, order, *_ = run(
             "radix_downsweep",
             tile,
             digits + tiles,
             moved | {"scanned": digits * (tiles + 1), "all_words": tiles * tile["TILE"]},
-            # Each launch counts in words of its own.
-            sizes=sizes | {"at_phases": counters.at_phases + 1 + number},
+            sizes=sizes | {"at_phases": counters.at_phases},
+            scalars=scalars,
             options={"pause_ns": PAUSE_NS},
-            producers={"key_of": key, "entry_of": entry},
+            producers=producers,
             updates=workspace | {"tallied": Pointer(counts)},
         )
-        key, entry = as_producer(keys), as_producer(order)
-    return {"key_of": key, "entry_of": entry}
+        producers = _readers(keys, order)
+    return producers
+
+
+def _readers(keys: Any, order: Any) -> dict[str, Producer]:
+    return {"key_of": as_producer(keys), "entry_of": as_producer(order)}
