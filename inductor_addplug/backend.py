@@ -37,13 +37,16 @@ def compile_graph(
     from torch._inductor.compile_fx import compile_fx
 
     from . import hooks, npu_backend
+    from .workarounds import index_fill
     from .workarounds.cpp_backward import compiling_backward_early
 
     settings = with_launcher(read_settings(our_options), patches)
     # 1. Dynamo's graph: correct what autograd would trace wrongly.
     hooks.correct_captured(graph, settings)
     with npu_backend.prepared(graph, patches), compiling_backward_early(patches):
-        return compile_fx(graph, inputs, config_patches=_with_hooks(settings, patches, inputs))
+        table = None if "scatter" in settings.disable else index_fill.decompositions(patches)
+        hooked = _with_hooks(settings, patches, inputs)
+        return compile_fx(graph, inputs, config_patches=hooked, decompositions=table)
 
 
 def _with_hooks(

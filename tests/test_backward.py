@@ -287,3 +287,31 @@ def test_a_saved_slice_keeps_the_order_of_its_axes():
     with checked_passes():
         args = rand(1, 10, 3).transpose(1, 2), picks(1, 1)
         check(fn, *args, runs="atomic_rows", grad=True, dynamic=True, slack=4)
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize("reduce", ["amax", "mean"])
+def test_index_reduce_without_self_into_a_transposed_base(reduce):
+    def fn(base, index, rows):
+        return base.t().index_reduce(0, index, rows, reduce, include_self=False).t().sin()
+
+    run = compare(plugged(fn), fn, (rand(5, 9), picks(9, 20), rand(20, 5)), grad=True)
+    assert run.templates
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x,
+        lambda x: x.mT,
+        lambda x: x[::2],
+        lambda x: x[:1].expand(3, -1),
+        lambda x: x[0, 0],
+    ],
+    ids=["dense", "transposed", "gaps", "expanded", "scalar"],
+)
+def test_index_fill_keeps_eagers_layout(view):
+    def fn(x, index):
+        return view(x).index_fill(0, index, 2.5), view(x).index_fill(-1, index, x[1, 1])
+
+    compare(plugged(fn), fn, (rand(6, 5), picks(1, 1)), grad=True)

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
+from torch._dynamo.exc import BackendCompilerFailed
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.compile_fx import compile_fx
@@ -42,6 +43,7 @@ INTERPRETED = {
     "RECOMPUTE_AFTER_OVERWRITE": ["recompute_after_overwrite"],
     "RETURNED_VIEWS": ["returned_view"],
     "SECOND_UPDATE": ["second_update"],
+    "STRIDED_INDEX_FILL": ["strided_index_fill"],
     "SAVED_FALSE_STRIDES": ["saved_false_strides"],
     "SAVED_FIXED_STRIDES": ["saved_fixed_strides"],
     "COPIED_ORIGINAL_ATEN": ["copied_original_aten"],
@@ -253,6 +255,17 @@ def second_update():
         return run(whole[:-1], whole[1:])
 
     return not torch.equal(result(_compile(fn)), result(fn))
+
+
+def strided_index_fill():
+    """`index_fill` of a transposed tensor does not compile."""
+    try:
+        _compile(lambda x, index: x.t().index_fill(0, index, 0))(torch.ones(3, 4), torch.arange(2))
+    except BackendCompilerFailed as error:
+        if "copy_" not in str(error):
+            raise
+        return True
+    return False
 
 
 def saved_false_strides():
