@@ -16,6 +16,7 @@ from .inductor.retarget import obstacle
 from .inductor.scheduling import install_scheduling
 from .passes.bincount_type import correct_bincount
 from .passes.cumprod_gradient import differentiate_by_scan
+from .passes.expanded_targets import family_of_update, refuse_expanded_target
 from .passes.extremes import store_compared_operands
 from .passes.function_scan_gradient import differentiate_by_adjoints
 from .passes.rematerialize import recompute_gathers, recompute_weights
@@ -31,6 +32,8 @@ from .workarounds.returned_views import view_the_inputs
 def correct_captured(module: GraphModule, settings: Settings) -> None:
     for node, forward_mode in tensor_calls(module):
         device = first_result(node).device
+        if (family := family_of_update(node)) and _is_enabled(family, device, settings):
+            refuse_expanded_target(node)
         family = "scatter" if name_of(node).startswith("index_add") else "add"
         if _is_enabled(family, device, settings):
             fold_alpha(node)

@@ -1,8 +1,12 @@
 """Bad input is an error that names its cause, and writes nothing out of bounds."""
 
+import operator
+
 import pytest
 import torch
-from support.harness import DEVICE, picks, plugged, python, rand
+from support.harness import DEVICE, check, picks, plugged, python, rand
+
+from inductor_addplug import ops
 
 
 def add_rows(base, index, rows):
@@ -100,3 +104,42 @@ def test_dtypes_are_checked_as_in_eager(fn, dtype, index_type, message):
         fn(*(arg.cpu() for arg in args))
     with pytest.raises(RuntimeError, match=message):
         plugged(fn)(*args)
+
+
+UPDATES = {
+    "add_": lambda target, index, rows: target.add_(rows[0]),
+    "iadd": lambda target, index, rows: operator.iadd(target, rows[0]),
+    "index_add_": lambda target, index, rows: target[1:].index_add_(0, index, rows),
+    "index_reduce_": lambda target, index, rows: target.index_reduce_(0, index, rows, "amax"),
+    "scatter_add_": lambda target, index, rows: target.scatter_add_(0, index.expand(4, 4), rows),
+    "fetch_add": ops.fetch_add,
+}
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", UPDATES)
+def test_an_expanded_tensor_cannot_be_updated(name, dynamic):
+    def fn(row, index, rows):
+        return UPDATES[name](row.expand(9, -1), index, rows)
+
+    for run in (fn, plugged(fn, dynamic=dynamic)):
+        with pytest.raises(RuntimeError, match=r"single memory location|must not be expanded"):
+            run(rand(1, 4), picks(8, 4), rand(4, 4))
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        lambda row: row.expand(9, -1).clone(),
+        lambda row: row.expand(9, -1)[3:4],
+        lambda row: row.expand(9, -1).select_scatter(row[0] * 2, 0, 1),
+        lambda row: row.expand(9, -1).select_scatter(row[0] * 2, 0, 1)[:5],
+    ],
+    ids=["copy", "one_row", "false_stride", "view_of_a_false_stride"],
+)
+def test_a_tensor_that_only_looks_expanded_can_be_updated(target):
+    def fn(row, index, rows):
+        return target(row * 3).index_add_(0, index, rows) * 2
+
+    check(fn, rand(1, 4), picks(1, 7), rand(7, 4), runs="atomic_rows")

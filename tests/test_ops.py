@@ -297,6 +297,7 @@ ERRORS = [
     (lambda: ops.fetch_add(picks(2, 4), picks(4, 2), 0.5), TypeError, "`value` must be"),
     (lambda: ops.fetch_add(rand(4).requires_grad_(), picks(4, 2), 1), RuntimeError, "no gradient"),
     (lambda: ops.fetch_add(torch.ones(4), torch.tensor([-1]), 1), IndexError, "out of bounds"),
+    (lambda: ops.fetch_add(rand(1).expand(4), picks(4, 2), 1), RuntimeError, "not be expanded"),
     (lambda: ops.scan(rand(4), 1), IndexError, "`dim` must be an axis"),
     (lambda: ops.scan(rand(4), 0, "mean"), ValueError, "`combine` must be .* logsumexp"),
     (lambda: ops.scan((rand(4), rand(5)), 0), ValueError, r"`xs\[1\]` must have shape"),

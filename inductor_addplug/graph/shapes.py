@@ -42,6 +42,14 @@ def is_empty(sizes: Iterable[Any]) -> bool:
     return any(statically_known_true(size == 0) for size in sizes)
 
 
+def is_expanded(tensor: torch.Tensor) -> bool:
+    """Whether several of its elements are known to lie at one address, by a stride of 0."""
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        if statically_known_true(stride == 0) and statically_known_true(size > 1):
+            return statically_known_true(tensor.numel() > 0)
+    return False
+
+
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
     """The tensor's axes, from the largest stride to the smallest."""
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .. import library
 from ..graph.nodes import DTYPES
+from ..graph.shapes import is_expanded
 from ._checks import check_broadcasts, check_dtype, check_tensors
 from ._eager import apart_from, run
 
@@ -25,6 +26,8 @@ def fetch_add(target: Tensor, index: Tensor, value: Tensor | float) -> Tensor:
     check_dtype(op, "index", index, [torch.int64, torch.int32])
     if target.ndim == 0:
         raise ValueError(f"{op}: `target` must have at least one dimension, but has none")
+    if is_expanded(target):
+        raise RuntimeError(f"{op}: `target` must not be expanded, or its updates would be lost")
     if isinstance(value, Tensor):
         check_dtype(op, "value", value, [target.dtype])
         check_broadcasts(op, "value", value, (*index.shape, *target.shape[1:]))
