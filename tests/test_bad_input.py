@@ -4,7 +4,7 @@ import operator
 
 import pytest
 import torch
-from support.harness import DEVICE, check, picks, plugged, python, rand
+from support.harness import DEVICE, check, compare, picks, plugged, python, rand
 
 from inductor_addplug import ops
 
@@ -143,3 +143,23 @@ def test_a_tensor_that_only_looks_expanded_can_be_updated(target):
         return target(row * 3).index_add_(0, index, rows) * 2
 
     check(fn, rand(1, 4), picks(1, 7), rand(7, 4), runs="atomic_rows")
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x, index, rows: x[1:].add_(rows),
+        lambda x, index, rows: x.index_add_(0, index, rows),
+        lambda x, index, rows: x.index_put_((index,), rows, True),
+        lambda x, index, rows: x.index_reduce_(0, index, rows, "amax"),
+        lambda x, index, rows: x.scatter_add_(0, index[:, None].expand_as(rows), rows),
+    ],
+    ids=["add_", "index_add_", "index_put_", "index_reduce_", "scatter_add_"],
+)
+def test_an_operand_that_overlaps_its_target_is_read_before_the_update(update):
+    """Eager refuses these. They keep the meaning that stock gives them."""
+    x, index = rand(700, 8), picks(700, 699)
+    compiled = plugged(lambda x, index: update(x, index, x[:-1]))
+    run = compare(compiled, lambda x, index: update(x, index, x[:-1].clone()), (x, index))
+    assert run.templates
