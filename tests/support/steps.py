@@ -290,8 +290,8 @@ MISTAKES = [
     "{table}.float().index_add({d}, {to}, {x}.half())",
     "{table}.index_add({d}, {to}.short(), {x})",
     "{table}.index_add({d}, {to}, torch.cat([{x}, {x}], -1))",
-    "{table}[{at}:1].expand_as({table}).index_add_({d}, {to}, {x})",
-    "{row}.expand_as({x}).add_({x})",
+    "{table}[{at}:1].expand_as({table}).index_add_({d}, {to}, {x}.clone())",
+    "{row}.expand_as({x}).add_({x}.clone())",
 ]
 FAMILIES = [
     *(SCATTERS, SCANS, POINTWISE, GRAPHS, VIEWS),
