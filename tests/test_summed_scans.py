@@ -76,6 +76,16 @@ def test_a_product_with_vectors_is_such_a_sum(dtype):
     assert "summed_walk" in run.templates and "bmm(" not in run.code
 
 
+@pytest.mark.parametrize("axis", [1, 2], ids=["many steps", "one step"])
+def test_another_scan_may_read_that_product(axis):
+    def fn(x, read):
+        return torch.bmm(x.cumsum(1), read).cumsum(axis)
+
+    args = rand(3, 19, 8), rand(3, 8, 1)
+    run = compare(plugged(fn, options=FORCE | {"shape_padding": False}), fn, args, slack=4)
+    assert "summed_walk" in run.templates and "bmm(" not in run.code
+
+
 @pytest.mark.parametrize(
     "changes, is_taken",
     [({}, True), ({"inner": 1024}, False), ({"length": 4}, False), ({"innermost": 512}, False)],

@@ -44,6 +44,14 @@ def replace(old: Node, new: Node) -> None:
     old.graph.erase_node(old)
 
 
+def overwrite(old: Node, new: Node) -> None:
+    """As `replace`, but `old` lives on as the unused call `new`, for the sites that name it."""
+    old.target, old.args, old.kwargs, old.meta = new.target, new.args, new.kwargs, new.meta
+    new.graph.erase_node(new)
+    if is_layout_read(old):
+        old.meta["inductor_realize_to_strides"] = True
+
+
 def can_replace(old: Node, new: Node) -> bool:
     """Whether nothing could tell `old` from `new`, a dense tensor with the same values."""
     if memory_order(value(old)) != memory_order(value(new)):

@@ -85,5 +85,6 @@ def _spell_out(product: Node, batch: Sequence[Any]) -> None:
         )
     result = call(prims.convert_element_type.default, result, dtype)
     result = call(aten.clone.default, result, memory_format=torch.contiguous_format)
-    building.replace(product, reshaped(result, value(product).shape))
+    # The scans were read before this, and the product may be an operand of one.
+    building.overwrite(product, reshaped(result, value(product).shape))
     building.erase_unused(operands)
