@@ -37,19 +37,22 @@ def inherit_marks(node: Node, like: Node) -> None:
 
 
 def replace(old: Node, new: Node) -> None:
-    if is_layout_read(old):
-        # If `new` stayed lazy, Inductor would give `as_strided` a compact copy of the view.
-        new.meta["inductor_realize_to_strides"] = True
+    _store_if_layout_is_read(old, new)
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
 
 
 def overwrite(old: Node, new: Node) -> None:
-    """As `replace`, but `old` lives on as the unused call `new`, for the sites that name it."""
+    """Moves the unused call `new` into `old`, so that the sites which name `old` stay valid."""
+    _store_if_layout_is_read(old, new)
     old.target, old.args, old.kwargs, old.meta = new.target, new.args, new.kwargs, new.meta
     new.graph.erase_node(new)
+
+
+def _store_if_layout_is_read(old: Node, new: Node) -> None:
     if is_layout_read(old):
-        old.meta["inductor_realize_to_strides"] = True
+        # If `new` stayed lazy, Inductor would give `as_strided` a compact copy of the view.
+        new.meta["inductor_realize_to_strides"] = True
 
 
 def can_replace(old: Node, new: Node) -> bool:
