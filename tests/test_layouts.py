@@ -78,6 +78,14 @@ def test_a_scatter_shares_a_kernel_with_a_reduction_over_its_messages():
     assert len(run.kernels) == 2  # One copies the table.
 
 
+def test_integers_keep_our_template_beside_a_reduction():
+    def fn(table, index, x):
+        return table.index_add(0, index, x * 2), (x * 2).sum(-1)
+
+    table, x = (rand(rows, 64, dtype=torch.int64) for rows in (7, 40))
+    check(fn, table, skewed(7, 40), x, runs="atomic_rows", options={})
+
+
 @pytest.mark.parametrize(
     "fn",
     [

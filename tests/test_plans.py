@@ -228,6 +228,16 @@ def test_a_transposing_scan_of_few_lanes_is_split_or_left_to_stock():
     assert isinstance(plans(50), Refusal) and split.shortest <= 1500 and split.most_lanes >= 900
 
 
+@pytest.mark.parametrize(
+    ("lanes", "is_fixed", "tile_lanes"), [(200, True, 4), (200, False, 16), (2000, True, 16)]
+)
+def test_a_walk_shares_few_columns_among_more_programs_unless_they_can_grow(
+    lanes, is_fixed, tile_lanes
+):
+    walk = plan_scan(ScanProblem(1, 1500, lanes, 4, fixed_lanes=is_fixed), H100, DEFAULT)[-1]
+    assert walk.template == "column_walk" and walk.tiling.tiles(4)[0]["LANES"] == tile_lanes
+
+
 @pytest.mark.parametrize("is_crossed", [False, True])
 def test_stock_needs_many_more_long_rows_if_it_must_read_across_them(is_crossed):
     problem = ScanProblem(500, 40_000, 1, 4, lanes_contiguous=is_crossed)

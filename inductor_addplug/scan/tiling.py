@@ -22,6 +22,7 @@ _LONG_ROW_TILE = 2048, 2048, 4, 1  # as elements, steps, warps and stages
 # The candidates for columns, as the bytes of a tile's row, warps and stages. Each set was the
 # best on an H200 for its supply of lanes.
 _SPLIT_TILES = (128, 8, 1), (64, 4, 1)
+_FEWEST_LANES_TILE = 16, 8, 1  # It halves each sector, but puts more of the card to work.
 _FEW_LANES_TILES = (64, 4, 4), (64, 8, 1)
 _SOME_LANES_TILES = (128, 4, 4), (64, 4, 4)
 _MANY_LANES_TILES = (512, 1, 1), (128, 4, 1)
@@ -97,6 +98,8 @@ def column_tiling(problem: ScanProblem, gpu: Gpu, is_split: bool, tune: bool) ->
     shapes: tuple[tuple[int, int, int], ...]
     if is_split:
         shapes = _SPLIT_TILES
+    elif problem.fixed_lanes and supply < costs.few_lane_bytes_per_sm:
+        shapes = (_FEWEST_LANES_TILE,)
     elif supply < costs.some_lane_bytes_per_sm:
         shapes = _FEW_LANES_TILES
     else:

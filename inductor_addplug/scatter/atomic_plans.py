@@ -50,9 +50,11 @@ def in_best_loop(problem: ScatterProblem, plan: Atomics, gpu: Gpu, settings: Set
     is_allowed = settings.stock_checks_indices and not settings.takes_all
     if not (is_allowed and is_possible and is_large) or plan.replicas > 1:
         return plan
+    # Atomics on integers are so slow at a hub that our merging of runs outweighs a second reading.
+    gains_from_fusion = problem.dtype.is_floating_point and not plan.large
     if problem.strided:
         reason = "its operands differ in layout, so its atomics run in stock's tiles"
-    elif problem.beside_reduction and not plan.large:
+    elif problem.beside_reduction and gains_from_fusion:
         reason = "stock can run its atomics in one kernel with a reduction over the messages"
     else:
         return plan
