@@ -79,7 +79,8 @@ def test_a_library_model_is_timed_by_the_wall_clock_last(main, tmp_path, capsys)
     assert status == 0 and f"{name}: wall " in progress.splitlines()[-1], progress
 
     row = json.loads((tmp_path / "results.json").read_text())["rows"][name]
-    assert row["addplug our kernels"] and 0 < row["addplug gradient error"] < 1e-5
+    allowed = max(2 * row["stock gradient error"], 1e-5)  # On a GPU, the products are in TF32.
+    assert row["addplug our kernels"] and 0 < row["addplug gradient error"] < allowed
     assert f"| {name} | {row['wall']['stock']:,.0f} | {row['wall']['addplug']:,.0f} |" in table
     assert "PyG GCN, whole graph" in words(tmp_path / "wall.svg")
 

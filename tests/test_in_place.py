@@ -80,7 +80,10 @@ def test_an_update_of_a_cat_does_not_show_in_its_parts():
         part = x @ x[:5]
         return torch.cat([part, y @ y[:5]]).index_add(0, index, y), part.flip(0) @ y[:5]
 
-    check(fn, rand(32, 5), rand(32, 5), picks(64, 32), runs="atomic_rows", slack=9)
+    # If stock's timing tells it to pad a product, it returns that product with gaps.
+    options = FORCE | {"shape_padding": False}
+    args = rand(32, 5), rand(32, 5), picks(64, 32)
+    check(fn, *args, runs="atomic_rows", slack=9, options=options)
 
 
 def test_a_returned_view_keeps_the_gaps_of_its_base():

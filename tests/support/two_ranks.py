@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from support.harness import DEVICE, FORCE, Run, generated_code
 
 NODES, EDGES, WIDTH = (3001, 40_001, 128) if DEVICE == "cuda" else (7, 20, 4)
+SCAN = "lookback" if DEVICE == "cuda" else "column_walk"  # Columns so long are cut up.
 
 
 class Layer(nn.Module):
@@ -83,8 +84,8 @@ def main():
             if train is with_fsdp2:
                 got, want = got.to_local(), want.chunk(dist.get_world_size())[dist.get_rank()]
             torch.testing.assert_close(got, want, rtol=0, atol=1e-11)
-        templates = Run([], "".join(modules)).templates
-        assert "column_walk" in templates and {"atomic_rows", "sorted_segments"} & set(templates)
+        templates = set(Run([], "".join(modules)).templates)
+        assert SCAN in templates and {"atomic_rows", "sorted_segments"} & templates, templates
         assert train is with_fsdp2 or len(modules) > 2
         print(f"{train.__name__} matches")
     dist.destroy_process_group()
