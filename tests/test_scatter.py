@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from support.bounds import checked_accesses
 from support.harness import (
     DEVICE,
     DTYPES,
@@ -363,3 +364,20 @@ def test_padding_that_is_fused_with_what_it_pads(shape, options):
 
     args = picks(9, *shape).half(), picks(shape[0], 20), picks(9, 20, shape[1]).half()
     check(fn, *args, runs="atomic_rows" if options else "single_launch", options=options)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool], ids=str)
+def test_one_element_of_a_pad_is_not_read_from_outside_its_tensor(dtype, dynamic):
+    def fn(base, index, rows, x):
+        padded = torch.nn.functional.pad(x, (2, 9), value=0)
+        picked = base * padded[0] - base * padded[3] * 2 - base * padded[9] * 4
+        return base.index_add(0, index, rows), picked, (base * padded[1]).sum(-1)
+
+    def operands(length):
+        return picks(9, 6, 4).float(), picks(6, 20), rand(20, 4), (picks(3, length) + 1).to(dtype)
+
+    compiled = plugged(fn, dynamic=dynamic)
+    with checked_accesses():
+        assert "atomic_rows" in compare(compiled, fn, operands(11)).templates
+        compare(compiled, fn, operands(5))  # The last pick now lies in the pad.

@@ -43,6 +43,15 @@ def test_a_weighted_sum_takes_one_pass_and_its_backward_none():
     assert run.templates == ["sorted_segments"] and not in_aten(run) and ".item()" not in run.code
 
 
+def test_backward_reads_nothing_before_offsets_that_its_own_graph_pads():
+    def fn(grad, x, ends):
+        offsets = torch.nn.functional.pad(ends, (1, 0))
+        return torch.ops.aten._segment_reduce_backward(grad, grad, x, "sum", offsets=offsets)
+
+    with checked_accesses():
+        assert not in_aten(check(fn, rand(3, 8), rand(12, 8), numbers([3, 3, 11]), runs=None))
+
+
 @slow
 @pytest.mark.parametrize(
     ("reduce", "initial"),

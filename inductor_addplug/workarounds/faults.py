@@ -24,6 +24,7 @@ _TORCH = "https://github.com/pytorch/pytorch/"
 # These are corrected in `stock_kernel.py`.
 MASKED_STORE_CACHE = Fault("torch", "2.14", _TORCH + "pull/189896")
 MASKED_BOOL_SCALAR = Fault("torch")
+UNMASKED_CONSTANT_LOAD = Fault("torch")
 UNMASKED_EMPTY_REDUCTION = Fault("torch", "2.12")
 NARROW_INDEX_PRODUCT = Fault("torch")
 # These are in `partitioner.py`.

@@ -50,6 +50,16 @@ class StockKernel(TritonKernel):
             self.exit_stack.enter_context(V.set_ops_handler(_WideIndices(V.get_ops_handler())))
         return self
 
+    def load(self, name: str, index: Any) -> Any:
+        """Stock reads at a constant index even in a branch that is not taken, such as a pad's."""
+        if self._load_mask and not index.free_symbols and faults.UNMASKED_CONSTANT_LOAD.is_present:
+            size = V.graph.get_buffer(name).get_layout().storage_size()
+            is_below = V.graph.sizevars.statically_known_lt
+            if not (is_below(-1, index) and is_below(index, size)):
+                computed = ops.index_expr(index, torch.int64)  # Such an index gets the mask.
+                index = ops.indirect_indexing(computed, size, check=False, wrap_neg=False)
+        return super().load(name, index)
+
     def codegen_kernel(self, name: str | None = None) -> str:
         source: str = super().codegen_kernel(name)
         if not faults.LANE_OVERFLOW.is_present:

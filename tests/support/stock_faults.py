@@ -19,6 +19,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.exc import InductorError
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import InterpreterError
@@ -34,6 +35,7 @@ INTERPRETED = {
     "INTERPRETER": ["interpreter_truncates", "interpreter_skips_assertions"],
     "MASKED_STORE_CACHE": ["masked_store_cache"],
     "MASKED_BOOL_SCALAR": ["masked_bool_scalar"],
+    "UNMASKED_CONSTANT_LOAD": ["unmasked_constant_load"],
     "UNMASKED_EMPTY_REDUCTION": ["unmasked_empty_reduction"],
     "UNMASKED_LONE_STORE": ["unmasked_lone_store"],
     "STALE_ALPHA": ["stale_alpha", "stale_derived_alpha", "dropped_alpha"],
@@ -99,6 +101,13 @@ def unmasked_lone_store():
 def masked_bool_scalar():
     """A pad of a single bool is filled with True."""
     return _differs(lambda x: F.pad(x, (2, 0)), torch.tensor([False]))
+
+
+def unmasked_constant_load():
+    """One element of a pad is read from outside the padded tensor, and then thrown away."""
+    x = torch.ones(9)[1:]  # The stray read stays within the storage.
+    _, modules = run_and_get_code(_compile(lambda x: x + F.pad(x, (1, 0))[0]), x)
+    return bool(re.search(r"tl\.load\(\w+ \+ \(-1\)\)", "".join(modules)))
 
 
 def unmasked_empty_reduction():
