@@ -70,7 +70,8 @@ def test_a_tiny_run_writes_figures_tables_and_charts(main, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_a_library_model_is_timed_by_the_wall_clock_last(main, tmp_path, capsys):
+def test_a_library_model_is_timed_by_the_wall_clock_last(main, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")  # The products' error would hide ours.
     name = "PyG GCN, whole graph, training"
     status = main(
         "--tiny", "--parts", "libraries", "--only", name, "--jobs", "1", "--out", tmp_path
@@ -79,8 +80,7 @@ def test_a_library_model_is_timed_by_the_wall_clock_last(main, tmp_path, capsys)
     assert status == 0 and f"{name}: wall " in progress.splitlines()[-1], progress
 
     row = json.loads((tmp_path / "results.json").read_text())["rows"][name]
-    allowed = max(2 * row["stock gradient error"], 1e-5)  # On a GPU, the products are in TF32.
-    assert row["addplug our kernels"] and 0 < row["addplug gradient error"] < allowed
+    assert row["addplug our kernels"] and 0 < row["addplug gradient error"] < 1e-5
     assert f"| {name} | {row['wall']['stock']:,.0f} | {row['wall']['addplug']:,.0f} |" in table
     assert "PyG GCN, whole graph" in words(tmp_path / "wall.svg")
 
