@@ -7,6 +7,7 @@ The wall clock needs idle cores too, so a second lock stands for the host.
 import contextlib
 import fcntl
 import os
+import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,9 @@ from inductor_addplug.hardware.timing import device_microseconds
 
 
 class Turns:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, most_seconds: int = 0) -> None:
+        """With `most_seconds`, a process that keeps the GPU to itself for longer is killed."""
+        self._most_seconds = most_seconds
         self._lock, self._state = os.open(folder / "gpu", os.O_CREAT), fcntl.LOCK_UN
         self._host = folder / "host"
         # A kernel for new sizes, and coordinate descent, compile in the middle of a call.
@@ -75,3 +78,5 @@ class Turns:
                 torch.cuda.synchronize()
         fcntl.flock(self._lock, state)
         self._state = state
+        if self._most_seconds:  # No exception could interrupt the wait for a kernel.
+            signal.alarm(self._most_seconds if state == fcntl.LOCK_EX else 0)

@@ -4,6 +4,7 @@ import importlib
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -287,3 +288,28 @@ def test_a_cliff_is_much_slower_or_fails(module, stock, ours, is_cliff):
 def test_the_search_for_cliffs_times_both_backends():
     done = python(str(BENCHMARKS / "cliffs.py"), "0", "3", "--tiny")
     assert "in 3 programs" in done.stdout and done.stdout.count(" µs") == 6, done.stderr[-2000:]
+
+
+def test_a_worker_that_dies_fails_one_call_and_is_replaced(module):
+    workers = module("cliffs").Workers(1)
+    first = workers.call(os.getpid)
+    assert workers.call(os.getpid) == first
+    assert "it died" in workers.call(os._exit, 1)
+    assert workers.call(os.getpid) > 0
+
+
+@pytest.mark.slow
+def test_only_time_with_the_gpu_counts_towards_the_limit(tmp_path):
+    script = """
+import pathlib, sys, time
+sys.path.insert(0, sys.argv[1])
+from turns import Turns
+turns = Turns(pathlib.Path(sys.argv[2]), most_seconds=2)
+with turns.alone():
+    with turns._aside():
+        time.sleep(3)
+    print("compiled", flush=True)
+    time.sleep(60)
+"""
+    done = python("-c", script, str(BENCHMARKS), str(tmp_path))
+    assert (done.stdout, done.returncode) == ("compiled\n", -signal.SIGALRM), done.stderr[-2000:]
