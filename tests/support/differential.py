@@ -53,9 +53,15 @@ def _verify(program, options):
                 compiled(*_arguments(program, 0))
                 raise AssertionError("eager rejects this program")
             return []
+        strides = []
         for call in range(program.calls):
             got = program.observe(compiled, _arguments(program, call), changing)
-            _compare(program, call, got, changing, stock)
+            strides.append((got.strides, _compare(program, call, got, changing).strides))
+        # This comes last because it runs stock, whose failure must not hide a wrong value.
+        for call, (ours, eager) in enumerate(strides):
+            if ours != eager:  # Torch settles them while it traces, and not always as eager does.
+                traced = program.observe(stock, _arguments(program, call)).strides
+                assert ours == traced, f"call {call}: strides {ours}, eager {eager}"
     return found.sites
 
 
@@ -85,7 +91,8 @@ def _unsaved_inputs(program, options):
     return sorted(names)
 
 
-def _compare(program, call, got, changing, stock):
+def _compare(program, call, got, changing):
+    """Returns what eager gave."""
     fn, args = program.function(), program.arguments(call)
     exact_args = exact_copies(args)
     if program.draws:  # Each device has a generator of its own.
@@ -101,12 +108,9 @@ def _compare(program, call, got, changing, stock):
         f"call {call}: {got.aliases}, eager {eager.aliases}"
     )
     assert got.kinds == eager.kinds, f"call {call}: {got.kinds}, eager {eager.kinds}"
-    if got.strides != eager.strides:
-        # Torch settles the strides of outputs while it traces, and not always as eager does.
-        traced = program.observe(stock, _arguments(program, call)).strides
-        assert got.strides == traced, f"call {call}: strides {got.strides}, eager {eager.strides}"
     for number, triple in enumerate(zip(got.results, eager.results, exact.results, strict=True)):
         _judge(*(tensor.cpu() for tensor in triple), program.dtype, f"call {call}, result {number}")
+    return eager
 
 
 def _judge(got, eager, exact, dtype, label):
