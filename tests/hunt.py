@@ -1,7 +1,7 @@
 """A long search for wrong answers: `python tests/hunt.py 1000 3000` runs those programs.
 
 It goes on past a failure, and prints the program and the error. `python tests/hunt.py 1234 1235`
-repeats one.
+repeats one. A GPU draws larger programs from the same numbers.
 """
 
 import argparse
@@ -25,11 +25,11 @@ from support.programs import sample
 
 
 def outcome(program, **options):
-    """The program's sites, or else the error."""
+    """The program's sites, or else the error's text and its type."""
     try:
-        return verify(program, **options), None
-    except Exception:  # noqa: BLE001 (whatever it is, it is the finding)
-        return [], traceback.format_exc()[-3000:]
+        return verify(program, **options), None, None
+    except Exception as error:  # noqa: BLE001 (whatever it is, it is the finding)
+        return [], traceback.format_exc()[-3000:], type(error)
 
 
 def main():
@@ -47,17 +47,18 @@ def main():
     totals, templates = Counter(), Counter()
     for number in range(limits.first, limits.end):
         program = sample(number, limits.steps)
-        sites, error = outcome(program)
+        sites, error, error_type = outcome(program)
         if error and "CUDA error" not in error and outcome(program, **STOCK)[1]:
             # These two checks run stock, whose failure must not hide one of ours.
-            sites, error = outcome(
+            sites, error, error_type = outcome(
                 dataclasses.replace(program, changes_inputs=False, bounded=False)
             )
         ours = [site.template for site in sites if site.template]
         totals.update(programs=1, sites=len(sites), ours=len(ours))
         templates.update(ours)
         if error:
-            is_stocks = "CUDA error" not in error and outcome(program, **STOCK)[1]
+            # That stock cannot run a program is no excuse for a wrong value of ours.
+            is_stocks = "CUDA error" not in error and outcome(program, **STOCK)[2] is error_type
             kind = "stock_fails_too" if is_stocks else "failures"
             totals[kind] += 1
             print(f"## {kind}: program {number}", program.source, program, error, sep="\n")
