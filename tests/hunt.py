@@ -48,7 +48,8 @@ def main():
     for number in range(limits.first, limits.end):
         program = sample(number, limits.steps)
         sites, error, error_type = outcome(program)
-        if error and "CUDA error" not in error and outcome(program, **STOCK)[1]:
+        stock_error_type = error and "CUDA error" not in error and outcome(program, **STOCK)[2]
+        if stock_error_type:
             # These two checks run stock, whose failure must not hide one of ours.
             sites, error, error_type = outcome(
                 dataclasses.replace(program, changes_inputs=False, bounded=False)
@@ -58,7 +59,7 @@ def main():
         templates.update(ours)
         if error:
             # That stock cannot run a program is no excuse for a wrong value of ours.
-            is_stocks = "CUDA error" not in error and outcome(program, **STOCK)[2] is error_type
+            is_stocks = "CUDA error" not in error and stock_error_type is error_type
             kind = "stock_fails_too" if is_stocks else "failures"
             totals[kind] += 1
             print(f"## {kind}: program {number}", program.source, program, error, sep="\n")
