@@ -205,7 +205,9 @@ def test_a_sort_must_win_on_the_device_against_atomics_that_nothing_follows():
     assert strategies(few) == [Atomics] != strategies(replace(few, has_consumer=True))
 
 
-@pytest.mark.parametrize("slow", [{"streams": 2}, {"strided": 1}, {"width": 601}], ids=str)
+@pytest.mark.parametrize(
+    "slow", [{"streams": 2}, {"gathers": True}, {"strided": 1}, {"width": 601}], ids=str
+)
 def test_slow_loads_are_not_left_to_the_warp_of_a_hub(slow):
     small = ScatterProblem(90, 200, 600, torch.float16, "amax", streams=1)
     assert strategies(small) == [SingleLaunch] and strategies(replace(small, **slow)) == [Atomics]
@@ -226,6 +228,21 @@ def test_a_transposing_scan_of_few_lanes_is_split_or_left_to_stock():
 
     split = plans(900)[0]
     assert isinstance(plans(50), Refusal) and split.shortest <= 1500 and split.most_lanes >= 900
+
+
+@pytest.mark.parametrize(
+    ("problem", "steps"),
+    [
+        (ScanProblem(5000, 400, 1, 4, lanes_contiguous=True), 64),
+        (ScanProblem(5000, 4000, 1, 4, lanes_contiguous=True), 256),
+        (ScanProblem(1, 400_000, 1, 4, fixed_length=False), 8192),
+        (ScanProblem(1, 400_000, 1, 4, fixed_length=False, is_costly=True), 2048),
+        (ScanProblem(1, 40_000_000, 1, 4, is_costly=True), 4096),
+    ],
+    ids=["short lanes", "long lanes", "may grow", "small and costly", "large and costly"],
+)
+def test_short_lanes_and_costly_steps_are_split_into_smaller_tiles(problem, steps):
+    assert plan_scan(problem, H100, DEFAULT)[0].tiling.tiles(4)[0]["STEPS"] == steps
 
 
 @pytest.mark.parametrize(

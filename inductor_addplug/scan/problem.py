@@ -22,6 +22,7 @@ class ScanProblem:
     lanes_contiguous: bool = False  # Some input has stride 1 across lanes.
     is_strided: bool = False  # Some input runs neither along the scan nor across the nearest lanes.
     order_sensitive: bool = True  # The result depends on how the steps are grouped.
+    is_costly: bool = False  # Each step takes an exponential and a logarithm.
     beside_reduction: bool = False  # Stock could run it in one kernel with a reduction.
     innermost: int = 1  # the size of the fastest axis of `inner`
     fixed_length: bool = True
@@ -58,6 +59,7 @@ def problem_of(sites: Sequence[ScanSite]) -> ScanProblem:
         lanes_contiguous=bool(fastest - {axis}),
         is_strided=bool(fastest - {axis, *nearest_lane}),
         order_sensitive=any(dtype.is_floating_point for dtype in dtypes),
+        is_costly=any(site.combiner == "logsumexp" for site in sites),
         beside_reduction=any(site.beside_reduction for site in sites),
         fixed_length=isinstance(shape[axis], int),
         fixed_lanes=all(isinstance(shape[a], int) for a in order if a != axis),

@@ -52,9 +52,11 @@ def row_tiling(problem: ScanProblem, gpu: Gpu, is_split: bool, tune: bool) -> Ti
     most = floor_pow2(_ROW_TILE_WORDS // problem.words)
 
     def split(loaded: int) -> list[Config]:
-        # Tiles so large would not fill the card.
-        is_small = problem.fixed_length and problem.elements < gpu.sm_count * most
-        size = most // 4 if is_small else most
+        # The largest tiles would not fill the card, or much of each lane's last would be padding.
+        is_small = problem.elements < gpu.sm_count * most or problem.length * together < 4 * most
+        size = most // 2 if problem.is_costly else most
+        # Only a cheap scan needs large tiles if its length grows.
+        size = most // 4 if is_small and (problem.fixed_length or problem.is_costly) else size
         shapes = (size, 4), (size // 2, 4)
         share = _thread_elements(problem, loaded)
         fitting = [(cells, warps) for cells, warps in shapes if cells <= share * warps * WARP]

@@ -68,6 +68,7 @@ def lone_hub(problem: ScatterProblem, gpu: Gpu) -> float:
     costs, whole = gpu.costs, VECTOR_BYTES // problem.dtype.itemsize
     vector = 1 if problem.strided else min(whole, problem.width & -problem.width)
     columns = single_launch_tile(problem)["COLUMNS"]
-    loads = max(problem.streams, 1) * -(-columns // (WARP * vector))
-    is_simple = problem.streams <= 1 and loads <= 2
+    operands = max(problem.streams + problem.gathers, 1)
+    loads = operands * -(-columns // (WARP * vector))
+    is_simple = operands == 1 and loads <= 2
     return problem.batch_entries * (costs.serial_entry if is_simple else loads * costs.serial_load)
