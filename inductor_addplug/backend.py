@@ -156,13 +156,15 @@ def _cache_key(settings: Settings, patches: Mapping[str, Any], inputs: Sequence[
     """Decisions are made while compiling, so whoever watches them gets no key, and no cache."""
     from torch._inductor import config
 
-    from .graph.shapes import bounded_symbols, size_hint
+    from .graph.guards import bounded_symbols, marked_symbols
+    from .graph.shapes import size_hint
 
     # A scan's bits follow its tiles, so where they must repeat, no plan for other sizes will do.
     with config.patch(patches):
         must_repeat = with_torch_modes(settings).deterministic
     sizes = [size_hint(one) for one in inputs if must_repeat and isinstance(one, torch.SymInt)]
-    facts = _source_hash(), settings, interpreting(), sorted(map(str, bounded_symbols())), sizes
+    marks = [sorted(map(str, symbols)) for symbols in (bounded_symbols(), marked_symbols())]
+    facts = _source_hash(), settings, interpreting(), marks, sizes
     return None if report.is_watched() else repr((facts, _shared_memory(inputs)))
 
 

@@ -10,6 +10,7 @@ from support.harness import (
     assert_matches,
     check,
     compare,
+    compilations,
     decisions,
     generated_code,
     picks,
@@ -202,6 +203,39 @@ def test_a_check_of_shapes_keeps_the_bounds_and_still_holds_at_later_calls(scatt
         assert_matches(compiled(*args), scatter(*args))
     with pytest.raises(RuntimeError, match="source must match"):
         compiled(*arguments(8, 12))
+
+
+def sum_of_rows(table, index, rows):
+    return table.scatter_add(0, index[:, None].expand_as(rows), rows)
+
+
+@pytest.mark.parametrize(("width", "columns"), [(6, 6), (4, 1)], ids=["whole", "narrower"])
+def test_an_expanded_index_names_whole_rows_though_two_symbols_give_the_width(width, columns):
+    table, index, rows = rand(5, 6), picks(5, 20), rand(20, width)
+    for tensor in table, rows:
+        torch._dynamo.maybe_mark_dynamic(tensor, 1)
+    (site,) = inductor_addplug.explain(sum_of_rows, options=FORCE)(table, index, rows).sites
+    assert site.template and site.sizes["columns"] == columns
+
+
+@pytest.mark.parametrize("grad", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_index_that_gets_narrower_than_its_target_takes_one_more_graph(deterministic, grad):
+    compiled, graphs = plugged(sum_of_rows), []
+    for table_width, width in (6, 6), (9, 9), (12, 12), (12, 7), (13, 8):
+        before, args = compilations(), (rand(5, table_width), picks(5, 20), rand(20, width))
+        run = compare(compiled, sum_of_rows, args, grad=grad)
+        assert "sorted_segments" in run.templates or compilations() == before
+        graphs.append(compilations() - before)
+    assert graphs == [1, 1, 0, 1, 0]
+
+
+def test_a_marked_width_is_not_fixed_to_the_targets_even_by_a_cached_graph():
+    for mark in torch._dynamo.maybe_mark_dynamic, torch._dynamo.mark_dynamic:
+        torch.compiler.reset()
+        table, index, rows = rand(5, 6), picks(5, 20), rand(20, 6)
+        mark(rows, 1)
+        got = plugged(sum_of_rows)(table, index, rows)
+        assert_matches(got, sum_of_rows(table.double(), index, rows.double()))
 
 
 def test_values_that_broadcast_in_part_of_the_bounds_are_left_to_aten(deterministic):

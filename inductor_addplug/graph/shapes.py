@@ -4,12 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import (
-    StrictMinMaxConstraint,
-    free_symbols,
-    guard_or_false,
     statically_known_true,
 )
 
@@ -62,23 +58,3 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
 def laid_out_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     order = memory_order(model)
     return tensor.permute(order).contiguous().permute([order.index(a) for a in range(model.ndim)])
-
-
-def is_below(size: Any, limit: int) -> bool:
-    """Whether it is so at every call, if need be thanks to a new guard."""
-    may_guard = not free_symbols(size) & bounded_symbols()
-    return bool((guard_or_false if may_guard else statically_known_true)(size < limit))
-
-
-def bounded_symbols() -> set[sympy.Symbol]:
-    """Sizes marked with `mark_dynamic(min=, max=)`. Dynamo rejects any guard that narrows one."""
-    context = torch._guards.TracingContext.try_get()
-    shape_env = context and context.fake_mode and context.fake_mode.shape_env
-    symbols = set()
-    for tracked in (shape_env and shape_env.tracked_fakes) or ():
-        for axis, constraint in enumerate(
-            getattr(tracked.symbolic_context, "constraint_sizes", ())
-        ):
-            if isinstance(constraint, StrictMinMaxConstraint):
-                symbols |= free_symbols(tracked.fake.size(axis))
-    return symbols

@@ -10,7 +10,8 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from ..graph.shapes import UNKNOWN_SIZE, bounded_symbols, is_below
+from ..graph.guards import bounded_symbols, checks_guards, is_below
+from ..graph.shapes import UNKNOWN_SIZE
 
 Expr = Any  # an int or a sympy expression
 MixedRadixIndex = list[tuple[Expr, Expr]]  # (coordinate, extent) pairs, the slowest first
@@ -51,10 +52,7 @@ def index_type(sizes: Iterable[Any]) -> torch.dtype:
     """The type that holds these sizes of fake tensors. It serves passes, which have no IR yet."""
 
     def fits(size: Any) -> bool:
-        # Nothing would check a guard in an exported model, or one made after Dynamo has its own.
-        if isinstance(size, torch.SymInt) and (
-            V.aot_compilation is True or size.node.shape_env.frozen
-        ):
+        if isinstance(size, torch.SymInt) and not checks_guards(size):
             return statically_known_true(size < _INT32_REACH)
         return is_below(size, _INT32_REACH)
 

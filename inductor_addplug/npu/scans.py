@@ -8,8 +8,9 @@ import torch
 from torch.fx import Graph, Node
 
 from .. import library
+from ..graph.guards import is_below
 from ..graph.nodes import accumulator_type, uniform_value, value
-from ..graph.shapes import is_below, is_one, memory_order
+from ..graph.shapes import is_one, memory_order
 from ..hardware.targets import Ascend
 from ..monoids import Combine, State
 from ..passes.scan_arguments import spell_out_lag

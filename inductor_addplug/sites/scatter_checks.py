@@ -14,8 +14,9 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from .. import report
+from ..graph.guards import bounded_symbols
 from ..graph.nodes import came_from, value
-from ..graph.shapes import bounded_symbols, size_hint
+from ..graph.shapes import size_hint
 from .scatter import SizePairs
 
 aten = torch.ops.aten

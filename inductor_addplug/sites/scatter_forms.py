@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..graph.guards import stays_equal
 from ..graph.layouts import full_operands, is_strided
 from ..graph.laziness import fused_gathers, is_beside_reduction, is_expanding, stored_operands
 from ..graph.nodes import (
@@ -162,11 +162,12 @@ def read_scatter(node: Node, given: Arguments) -> Read:
     if len(space) != len(shape):  # Eager allows this of an empty index.
         space = (0,) * len(shape)
     others = [other for other in range(len(shape)) if other != axis]
+    # The index may be narrower than the target, so their widths can have symbols of their own.
     columns = frozenset(
         other
         for other in others
-        if statically_known_true(space[other] == shape[other])
-        and (other >= value(index).ndim or is_broadcast(index, other))
+        if (other >= value(index).ndim or is_broadcast(index, other))
+        and stays_equal(space[other], shape[other])
     )
     entry_axes = [a - len(space) for a in range(len(space)) if a not in columns]
     return ScatterSite(

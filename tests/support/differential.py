@@ -160,6 +160,8 @@ def _planning(program):
     with contextlib.ExitStack() as stack:
         if program.few_cores:
             stack.enter_context(with_card(**_SMALL_CARD))
+        if program.own_symbols:
+            stack.enter_context(torch.fx.experimental._config.patch(use_duck_shape=False))
         for name, module in list(sys.modules.items()):
             if (
                 name.startswith("inductor_addplug.")

@@ -99,6 +99,7 @@ class Program:
     force: bool
     few_cores: bool  # so that tiny sizes get the plans of large ones
     tile: int | None  # which of each kernel's candidate configs runs; None: tuning decides
+    own_symbols: bool  # dynamic sizes that are equal do not share one
 
     @property
     def source(self):
@@ -522,6 +523,7 @@ def programs(draw, most_steps=5):
         force=force,
         few_cores=sometimes(3),
         tile=draft.pick([0, 1, 2, 3, 0, 1, 2, 3, None]),
+        own_symbols=dynamic and sometimes(3),
     )
     return (
         program if _has_gradients(program) else replace(program, grad=False, changes_inputs=False)

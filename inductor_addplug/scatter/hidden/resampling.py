@@ -15,8 +15,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ... import report
+from ...graph.guards import is_below
 from ...graph.nodes import FLOAT_DTYPES, accumulator_type, arguments, value
-from ...graph.shapes import is_below, laid_out_like, numel_hint
+from ...graph.shapes import laid_out_like, numel_hint
 from ...graph.spelling import spell_out
 from ...hardware.targets import Gpu
 from ...report import Refusal
