@@ -222,6 +222,16 @@ def test_few_entries_for_a_large_table_take_one_launch_unless_a_hub_would_be_slo
     assert isinstance(plan, strategy)
 
 
+@pytest.mark.parametrize(
+    ("width", "settings", "sorts"),
+    [(1, DEFAULT, False), (8, DEFAULT, True), (1, DETERMINISTIC, True)],
+)
+def test_an_update_with_many_narrow_entries_sorts_only_if_it_must(width, settings, sorts):
+    problem = ScatterProblem(5 * 10**6, 700_000, width, torch.float16)
+    plan = plan_in_place(problem, *plan_scatters([problem], H100, settings), True, H100, settings)
+    assert isinstance(plan, TouchedRows) == sorts
+
+
 def test_a_transposing_scan_of_few_lanes_is_split_or_left_to_stock():
     def plans(lanes):
         return plan_scan(ScanProblem(1, 1500, lanes, 4, steps_contiguous=True), H100, DEFAULT)

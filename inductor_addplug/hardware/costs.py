@@ -74,7 +74,7 @@ class Costs:
     sparse_rows_per_entry: int = 16
     sparse_cells_in_place: int = 2**22
     sparse_rows_per_entry_in_place: int = 4
-    # A dynamic graph skips that sort for a call that lies within both of these bounds.
+    # That sort is skipped for a call that lies within both of these bounds.
     dense_width: int = 16
     dense_cells_per_entry: int = 16
 

@@ -29,18 +29,21 @@ def plan_atomics(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Atomi
     return in_best_loop(problem, Atomics(reason, large, tune, replicas, direct), gpu, settings)
 
 
+def dense_region(gpu: Gpu) -> Region:
+    """The calls that send a table so many narrow entries that its rows are best all visited."""
+    costs = gpu.costs
+    return Region(most_width=costs.dense_width, most_cells_per_entry=costs.dense_cells_per_entry)
+
+
 def dense_detour(problem: ScatterProblem, gpu: Gpu, settings: Settings) -> Detour | None:
-    """For the calls that send a table so many narrow entries that its rows are best all visited."""
     is_allowed = problem.may_use_atomics and not order_matters(problem, settings)
     if problem.is_fixed or settings.strategy or not is_allowed:
         return None
-    costs = gpu.costs
     # An output that cannot shrink is too large to be contended.
-    replicas = 1 if problem.fixed_output else costs.replicas_of_growing_rows
+    replicas = 1 if problem.fixed_output else gpu.costs.replicas_of_growing_rows
     reason = "at these sizes atomics cost less than a sort"
     plan = Atomics(reason, large=True, tune=False, replicas=replicas)
-    region = Region(most_width=costs.dense_width, most_cells_per_entry=costs.dense_cells_per_entry)
-    return Detour(plan, (region,))
+    return Detour(plan, (dense_region(gpu),))
 
 
 def in_best_loop(problem: ScatterProblem, plan: Atomics, gpu: Gpu, settings: Settings) -> Atomics:

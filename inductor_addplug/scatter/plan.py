@@ -11,6 +11,7 @@ from ..settings import Settings
 from . import estimates
 from .atomic_plans import (
     dense_detour,
+    dense_region,
     in_best_loop,
     may_be_private,
     may_become_private,
@@ -123,6 +124,7 @@ def plan_in_place(
         return replace(otherwise, in_place=True)
     is_large_table = settings.as_if_large or problem.cells >= costs.sparse_cells_in_place
     is_sparse = problem.rows >= costs.sparse_rows_per_entry_in_place * problem.entries
+    is_sparse &= not (isinstance(otherwise, Atomics) and dense_region(gpu).holds(problem))
     may_be_large = is_large_table or not problem.fixed_rows
     if (is_large_table and is_sparse) or (may_be_large and may_grow_sparse):
         return _plan_touched_rows(problem, gpu, settings)
