@@ -109,7 +109,7 @@ def test_a_long_radix_sort_takes_two_launches_a_pass(deterministic, rows, passes
 
 @with_card(long_radix_sort_entries=0, single_launch_entries=0)
 def test_a_long_radix_sort_of_touched_rows():
-    args = rand(900, 3).half(), skewed(900, 200), rand(200, 3).half()
+    args = rand(1200, 3).half(), skewed(1200, 200), rand(200, 3).half()
     args[1][:70] = 7
     check(lambda table, *update: table.index_add_(0, *update), *args, runs="radix_lists")
 
