@@ -5,9 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import (
-    statically_known_true,
-)
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 UNKNOWN_SIZE = 2**18  # Plans assume this of a size that depends on data.
 
