@@ -9,11 +9,16 @@ import runpy
 from unittest.mock import patch
 
 import pytest
+import torch
 from support.gpu_code_cases import CASES
 from support.harness import FORCE, check, picks, python, rand
 from support.offline_limits import GROWING
+from torch._inductor.virtualized import V
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import inductor_addplug
+from inductor_addplug.graph.guards import is_below
 from inductor_addplug.passes import siblings
 
 offline = pytest.mark.xdist_group("offline_limits")
@@ -103,3 +108,14 @@ def test_names_and_paths_stay_text(tmp_path):
     lines = str(report).splitlines()
     assert all(line.isprintable() for line in lines)
     assert sum("raise SystemExit" in line for line in lines) == len(report.sites)
+
+
+@pytest.mark.parametrize("graph", ["usual", "exported", "late backward"])
+def test_a_limit_rests_on_a_guard_only_where_guards_are_checked(graph):
+    sizes = ShapeEnv()
+    size = FakeTensorMode(shape_env=sizes).from_tensor(torch.empty(5), static_shapes=False).size(0)
+    if graph == "late backward":
+        sizes.freeze()
+    with V.set_aot_compilation(graph == "exported"):
+        assert is_below(size, 100) == bool(sizes.guards) == (graph == "usual")
+        assert is_below(5, 100)

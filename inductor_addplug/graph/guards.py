@@ -18,7 +18,11 @@ from .shapes import size_hint
 
 def is_below(size: Any, limit: int) -> bool:
     """Whether it is so at every call, if need be thanks to a new guard."""
-    may_guard = not free_symbols(size) & bounded_symbols()
+    may_guard = (
+        isinstance(size, torch.SymInt)
+        and _checks_guards(size)
+        and not free_symbols(size) & bounded_symbols()
+    )
     return bool((guard_or_false if may_guard else statically_known_true)(size < limit))
 
 
@@ -28,13 +32,13 @@ def stays_equal(size: Any, other: Any) -> bool:
     may_guard = (
         isinstance(are_equal, torch.SymBool)
         and size_hint(size) == size_hint(other)
-        and checks_guards(are_equal)
+        and _checks_guards(are_equal)
         and not free_symbols(are_equal) & marked_symbols()
     )
     return bool((guard_or_false if may_guard else statically_known_true)(are_equal))
 
 
-def checks_guards(symbolic: torch.SymInt | torch.SymBool) -> bool:
+def _checks_guards(symbolic: torch.SymInt | torch.SymBool) -> bool:
     """Nothing would check a guard in an exported model, or one made after Dynamo has its own."""
     return V.aot_compilation is not True and not symbolic.node.shape_env.frozen
 

@@ -7,10 +7,10 @@ import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from ..graph.guards import bounded_symbols, checks_guards, is_below
+from ..graph.guards import bounded_symbols, is_below
 from ..graph.shapes import UNKNOWN_SIZE
 
 Expr = Any  # an int or a sympy expression
@@ -50,13 +50,7 @@ def fits_int32(sizes: Iterable[Expr]) -> bool:
 
 def index_type(sizes: Iterable[Any]) -> torch.dtype:
     """The type that holds these sizes of fake tensors. It serves passes, which have no IR yet."""
-
-    def fits(size: Any) -> bool:
-        if isinstance(size, torch.SymInt) and not checks_guards(size):
-            return statically_known_true(size < _INT32_REACH)
-        return is_below(size, _INT32_REACH)
-
-    return torch.int32 if all(map(fits, sizes)) else torch.int64
+    return torch.int32 if all(is_below(size, _INT32_REACH) for size in sizes) else torch.int64
 
 
 def product(sizes: Iterable[Expr]) -> sympy.Expr:

@@ -58,7 +58,7 @@ def obstacle_to_gathering(
     if not all(
         is_below(size, _LONGEST_AXIS) for size in (*result.shape[-rank:], *image.shape[-rank:])
     ):
-        return Refusal("an axis is too long for positions in float32")
+        return Refusal("an axis may be too long for positions in float32")
     return None
 
 
