@@ -25,7 +25,7 @@ from inductor_addplug.scatter.plan_types import (
     TouchedRows,
 )
 from inductor_addplug.scatter.problem import ScatterProblem
-from inductor_addplug.scatter.tiling import atomic_tiles
+from inductor_addplug.scatter.tiling import atomic_tiles, segment_tiles
 from inductor_addplug.settings import Settings
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
@@ -284,6 +284,12 @@ def test_contended_rows_of_an_input_are_updated_in_place_if_they_can_grow():
         for one in (bins, replace(bins, fixed_rows=False))
     ]
     assert plans[0] is None and plans[1].direct
+
+
+@pytest.mark.parametrize(("degree", "columns"), [(16, [64, 128, 32]), (2, [128, 64])])
+def test_long_gathered_segments_may_take_one_cache_line_at_a_time(degree, columns):
+    graph = ScatterProblem(10**6, degree * 10**6, 128, torch.float32, gathers=True)
+    assert [tile["COLUMNS"] for tile in segment_tiles(graph, 4, tune=True)] == columns
 
 
 def test_only_a_long_sum_is_tuned():

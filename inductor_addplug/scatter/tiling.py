@@ -11,7 +11,8 @@ from .problem import ScatterProblem
 
 # The candidates for sorted segments, as the bytes of a row and the warps. Where rows are gathered
 # from a table, a narrow tile keeps its slice of the table in L2. Otherwise long runs suit DRAM.
-_GATHERING_TILES = (2 * LINE_BYTES, 1), (4 * LINE_BYTES, 2)
+_GATHERING_TILES = (2 * LINE_BYTES, 1), (4 * LINE_BYTES, 2), (LINE_BYTES, 1)
+_SHORT_GATHERING_TILES = (4 * LINE_BYTES, 2), (2 * LINE_BYTES, 1)
 _STREAMING_TILES = (8 * LINE_BYTES, 1), (4 * LINE_BYTES, 1)
 _SHORT_SEGMENT = 4  # With fewer entries to a row, visiting the rows costs more than gathering.
 MOST_COLUMNS = 16 * WARP
@@ -40,7 +41,7 @@ def segment_tiles(
     width = problem.width
     shapes: Sequence[tuple[int, int]] = _GATHERING_TILES if problem.gathers else _STREAMING_TILES
     if problem.gathers and problem.entries < _SHORT_SEGMENT * problem.rows:
-        shapes = shapes[::-1]
+        shapes = _SHORT_GATHERING_TILES
     if whole_rows:
         shapes = [(ceil_pow2(width) * itemsize, warps) for warps in (1, 2)]
     tiles = [_row_tile(width, itemsize, row_bytes, 1, warps) for row_bytes, warps in shapes]
