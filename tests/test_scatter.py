@@ -381,3 +381,13 @@ def test_one_element_of_a_pad_is_not_read_from_outside_its_tensor(dtype, dynamic
     with checked_accesses():
         assert "atomic_rows" in compare(compiled, fn, operands(11)).templates
         compare(compiled, fn, operands(5))  # The last pick now lies in the pad.
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
+@pytest.mark.parametrize(("width", "merges"), [(8, False), (136, True)])
+def test_a_few_entries_merge_their_runs_if_they_are_wide(width, merges, dtype):
+    index = torch.cat([picks(200, 1).expand(30), picks(200, 7)])
+    args = picks(9, 200, width).to(dtype), index, picks(9, 37, width).to(dtype)
+    with with_card(merged_atomic_elements=4096):
+        run = check(add_rows, *args, runs="atomic_rows", options={"addplug._strategy": "Atomics"})
+    assert ("tl.associative_scan" in run.code) == merges

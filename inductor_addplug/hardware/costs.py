@@ -44,6 +44,7 @@ class Costs:
     single_launch_entries: int = 512
     # Tuning, hoisting and merging of runs pay only from this many entries on.
     large_scatter_entries: int = 2**15
+    merged_atomic_elements: int = 2**20  # Fewer entries merge their runs if they hold so many.
     tuned_atomic_elements: int = 2**20
     tuned_segment_elements: int = 2**27  # Its first tile is seldom 5% slower, and slow to compile.
 

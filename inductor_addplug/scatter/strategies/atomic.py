@@ -111,9 +111,11 @@ def _emit(updates: Sequence[_Update], when: Gate = OPEN) -> None:
         return ops.logical_or(began, begins), ops.where(begins, value, both)
 
     def merging(update: _Update) -> str | None:
-        if has_few_rows(update.operands.problem, gpu):
+        problem = update.operands.problem
+        if has_few_rows(problem, gpu):
             return "rows"
-        return "runs" if update.plan.large else None
+        is_long = problem.entries * problem.width >= gpu.costs.merged_atomic_elements
+        return "runs" if update.plan.large or is_long else None
 
     # The fewest rows ask most of the tile.
     problem = min((update.operands.problem for update in updates), key=lambda one: one.rows)
